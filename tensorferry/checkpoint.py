@@ -1,0 +1,180 @@
+"""A checkpoint in memory: tree paths mapped to lazy tensors, with no values read."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any, Literal, Self, TypeAlias
+
+import msgspec
+
+from tensorferry.errors import MappingError, RequestError, suggestion
+from tensorferry.tensor import Tensor
+from tensorferry.types import TensorKind
+
+MAX_DEPTH = 200  # real trees have about ten levels; this stops a tree that contains itself
+
+
+class NumberKey(msgspec.Struct, frozen=True):
+    """A position in a tuple, or an integer key of a dict."""
+
+    of: Literal["tuple", "dict"]
+    number: int
+
+    def __str__(self) -> str:
+        return str(self.number)
+
+
+Key: TypeAlias = str | int | NumberKey
+"""A string is a dict key or a field name, and an integer is a position in a list."""
+
+TreePath: TypeAlias = tuple[Key, ...]
+
+
+class Sharding(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where an array was when it was saved: on one named device, or over a mesh."""
+
+    device: str | None = None
+    mesh_shape: tuple[int, ...] = ()
+    axis_names: tuple[str, ...] = ()
+    axis_types: tuple[str, ...] = ()
+    device_ids: tuple[int, ...] = ()
+    spec: tuple[str | tuple[str, ...] | None, ...] = ()
+
+
+class Array(msgspec.Struct, frozen=True, gc=False):
+    """A leaf with tensor data."""
+
+    tensor: Tensor
+    kind: TensorKind = TensorKind.DENSE
+    sharding: Sharding | None = None
+    key_impl: str | None = None
+
+
+class Constant(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A leaf with no tensor data: a string, None or an empty container."""
+
+    kind: Literal["string", "none", "dict", "list", "tuple"]
+    text: str = ""
+
+    def value(self) -> Any:
+        return {"string": self.text, "none": None, "dict": {}, "list": [], "tuple": ()}[self.kind]
+
+
+Leaf: TypeAlias = Array | Constant
+Leaves: TypeAlias = dict[TreePath, Leaf]
+
+
+def name_of(path: TreePath) -> str:
+    return "/".join(map(str, path))
+
+
+def by_name(leaves: Iterable[TreePath]) -> dict[str, TreePath]:
+    """Each path under its name. Two paths with one name are an error."""
+    paths: dict[str, TreePath] = {}
+    for path in leaves:
+        if (other := paths.setdefault(name_of(path), path)) is not path:
+            raise MappingError(f"The leaves {other} and {path} are both named {name_of(path)!r}. Rename one of them.")
+    return paths
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    leaves: Leaves
+    format: str = "memory"
+    uri: str = ""
+    step: int | None = None
+    item: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """The user's own, and the same thing as Orbax's custom metadata."""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    side_files: Mapping[str, bytes] = field(default_factory=dict)
+    """Files that travel with the tensors, by relative path. A reader may load them lazily."""
+    stamp: str = ""
+    """Differs whenever the stored content differs."""
+
+    def arrays(self) -> dict[TreePath, Array]:
+        return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Array)}
+
+    def select(self, patterns: Sequence[str]) -> Self:
+        """Keep the leaves whose name, or a parent of it, equals or glob-matches one of `patterns`."""
+        if not patterns:
+            return self
+        matchers = {p: re.compile(rf"{re.escape(p.strip('/'))}\Z|{fnmatch.translate(p.strip('/'))}") for p in patterns}
+        unused = set(patterns)
+        kept = {}
+        for path, leaf in self.leaves.items():
+            parents = list(accumulate(name_of(path).split("/"), "{}/{}".format))
+            if matched := {pattern for pattern, regex in matchers.items() if any(map(regex.match, parents))}:
+                kept[path] = leaf
+                unused -= matched
+        if unused:
+            pattern = min(unused)
+            hint = suggestion(pattern, by_name(self.leaves))
+            raise RequestError(f"select {pattern!r} matches nothing in {self.uri}. {hint}")
+        return replace(self, leaves=kept)
+
+    def rename(self, renames: Mapping[str, str]) -> Self:
+        """Replace a leaf's name, or a parent of it. The longest match wins, and an empty new name drops the level."""
+        if not renames:
+            return self
+        rules = {old.strip("/"): tuple(filter(None, new.split("/"))) for old, new in renames.items()}
+        unused = set(rules)
+        renamed: Leaves = {}
+        for path, leaf in self.leaves.items():
+            new_path = path
+            for depth in range(len(path), -1, -1):
+                if (old := name_of(path[:depth])) in rules:
+                    unused.discard(old)
+                    new_path = rules[old] + path[depth:]
+                    break
+            if renamed.setdefault(new_path, leaf) is not leaf:
+                raise MappingError(f"After renaming, two leaves are named {name_of(new_path)!r}.")
+        if unused:
+            old = min(unused)
+            raise RequestError(f"rename {old!r} matches nothing in {self.uri}. {suggestion(old, by_name(self.leaves))}")
+        return replace(self, leaves=_as_valid_tree(renamed))
+
+
+def _as_valid_tree(leaves: Leaves) -> Leaves:
+    """Refuse a leaf that is also a parent, and make a dict of any sequence that has gained a named child."""
+    parents = {name_of(path[:depth]) for path in leaves for depth in range(1, len(path))}
+    for path in leaves:
+        if name_of(path) in parents or (not path and len(leaves) > 1):
+            raise MappingError(f"After renaming, {name_of(path)!r} is both a leaf and the parent of other leaves.")
+    dicts = {name_of(path[:depth]) for path in leaves for depth, key in enumerate(path) if isinstance(key, str)}
+    return {
+        tuple(str(key) if name_of(path[:depth]) in dicts else key for depth, key in enumerate(path)): leaf
+        for path, leaf in leaves.items()
+    }
+
+
+def nest(values: Iterable[tuple[TreePath, Any]]) -> Any:
+    """Build dicts, lists and tuples from paths. A sequence with gaps, as a selection leaves, is padded with None."""
+    root = _Branch()
+    for path, value in values:
+        if not path:
+            return value
+        branch = root
+        for key in path[:-1]:
+            child = branch.get(key)
+            branch = branch.setdefault(key, _Branch()) if child is None else child
+        branch[path[-1]] = value
+    return _containers(root)
+
+
+class _Branch(dict[Key, Any]):
+    pass
+
+
+def _containers(branch: _Branch) -> Any:
+    children = {
+        key.number if type(key) is NumberKey else key: _containers(child) if type(child) is _Branch else child
+        for key, child in branch.items()
+    }
+    first = next(iter(branch), "")
+    if isinstance(first, str) or (isinstance(first, NumberKey) and first.of == "dict"):
+        return children
+    items = [children.get(position) for position in range(max(map(int, map(str, children))) + 1)]
+    return items if isinstance(first, int) else tuple(items)

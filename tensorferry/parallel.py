@@ -1,0 +1,134 @@
+"""Run jobs on threads, within a memory budget, reading each shared chunk once."""
+
+import queue
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tensorferry import boxes
+from tensorferry.boxes import Box
+from tensorferry.copying import copy_into
+from tensorferry.dtypes import NDArray
+from tensorferry.machine import allocate, worker_count
+from tensorferry.tensor import Need, Stored
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    run: Callable[[], object]
+    work_bytes: int = 0
+    """Memory that the job holds while it runs."""
+    progress_bytes: int = 0
+    chunks: Sequence[Need] = ()
+    """Chunks that must be in the cache while it runs."""
+
+
+def cache_budget(budget_bytes: int) -> int:
+    """The part of a budget that may hold chunks. The rest is for running jobs."""
+    return budget_bytes * 3 // 4
+
+
+class Runner:
+    """Starts jobs in order. A chunk is read before the first job that lists it, and dropped after the last."""
+
+    def __init__(self, budget_bytes: int, advance: Callable[[int], None] = lambda _: None) -> None:
+        self._budget_bytes = budget_bytes
+        self._advance = advance
+        self._cache: dict[Need, NDArray] = {}
+
+    def fetch(self, tensor: Stored, box: Box) -> NDArray:
+        """Stored values for a running job, from the cache where they are in it."""
+        if tensor.random_access:
+            return tensor.read(box)
+        chunks = list(tensor.chunks(box))
+        if len(chunks) == 1 and (cached := self._cache.get((tensor, chunks[0]))) is not None:
+            return cached[boxes.index(box, chunks[0])]
+        out = np.empty(boxes.shape_of(box), tensor.dtype)
+        for chunk in chunks:
+            if (cached := self._cache.get((tensor, chunk))) is None:
+                tensor.deliver(chunk, {box: out})
+            elif (common := boxes.intersect(box, chunk)) is not None:
+                copy_into(out[boxes.index(common, box)], cached[boxes.index(common, chunk)])
+        return out
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Return when all are done. On an error, raise it once the jobs already started have ended."""
+        users = Counter(chunk for job in jobs for chunk in job.chunks)
+        steps = deque(_with_loads(jobs))
+        ready: deque[Job] = deque()
+        waiting: defaultdict[Need, list[Job]] = defaultdict(list)
+        missing: Counter[Job] = Counter()
+        running: dict[Future[object], Job | Need] = {}
+        finished: queue.SimpleQueue[Future[object]] = queue.SimpleQueue()
+        cached_bytes = work_bytes = 0
+        workers = worker_count()
+
+        with ThreadPoolExecutor(workers, thread_name_prefix="tensorferry") as pool:
+
+            def start(step: Job | Need, call: Callable[[], object]) -> None:
+                future = pool.submit(call)
+                running[future] = step
+                future.add_done_callback(finished.put)
+
+            while steps or ready or running:
+                # One more than the workers, so that none waits for this thread.
+                while (ready or steps) and len(running) <= workers:
+                    step = ready[0] if ready else steps[0]
+                    if not isinstance(step, Job):
+                        size = step[0].bytes_in(step[1])
+                        room = min(cache_budget(self._budget_bytes), self._budget_bytes - work_bytes)
+                        if running and cached_bytes + size > room:
+                            break
+                        cached_bytes += size
+                        start(steps.popleft(), partial(self._load, step))
+                    elif ready:
+                        if running and cached_bytes + work_bytes + step.work_bytes > self._budget_bytes:
+                            break
+                        work_bytes += step.work_bytes
+                        start(ready.popleft(), step.run)
+                    else:
+                        steps.popleft()
+                        for chunk in step.chunks:
+                            if chunk not in self._cache:
+                                waiting[chunk].append(step)
+                                missing[step] += 1
+                        if not missing[step]:
+                            ready.append(step)
+
+                future = finished.get()
+                step, result = running.pop(future), future.result()
+                if isinstance(step, Job):
+                    work_bytes -= step.work_bytes
+                    self._advance(step.progress_bytes)
+                    for chunk in step.chunks:
+                        users[chunk] -= 1
+                        if not users[chunk]:
+                            cached_bytes -= self._cache.pop(chunk).nbytes
+                else:
+                    assert isinstance(result, list)
+                    self._cache[step] = result.pop()  # the future must not keep the chunk alive
+                    for job in waiting.pop(step, ()):
+                        missing[job] -= 1
+                        if not missing[job]:
+                            ready.append(job)
+
+    @staticmethod
+    def _load(need: Need) -> list[NDArray]:
+        tensor, chunk = need
+        out = allocate(boxes.shape_of(chunk), tensor.dtype)
+        tensor.read_chunk(chunk, out)
+        return [out]
+
+
+def _with_loads(jobs: Sequence[Job]) -> Iterator[Job | Need]:
+    seen: set[Need] = set()
+    for job in jobs:
+        for chunk in job.chunks:
+            if chunk not in seen:
+                seen.add(chunk)
+                yield chunk
+        yield job

@@ -1,0 +1,140 @@
+"""All-or-nothing publication of a folder.
+
+A write builds in a hidden sibling of its destination, syncs it, and renames it. To replace a folder it exchanges the
+two, so that the destination is never absent. A lock file keeps other writers out, and lets the holder clear away what
+a killed writer left.
+"""
+
+import ctypes
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import xxhash
+
+from tensorferry.errors import DestinationError, StorageError
+from tensorferry.storage import local
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2  # macOS gives RENAME_SWAP the same value
+_SYNC_THREADS = 16  # concurrent fsyncs share one journal commit
+
+
+class Transaction:
+    """The right to write `destination`, and a folder to build it in."""
+
+    def __init__(self, destination: Path) -> None:
+        self.destination = destination
+        self.staging = _sibling(destination, f"new-{secrets.token_hex(6)}-tmp")
+
+    def publish(self, built: Path, target: Path, *, replace: bool) -> None:
+        """Sync `built`, which is the staging folder or one inside it, and make it appear at `target`."""
+        paths = [path for root, _, names in os.walk(built) for path in (Path(root), *(Path(root, n) for n in names))]
+        with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+            list(pool.map(local.sync, paths))
+        if not replace:
+            _rename_to_free_name(built, target)
+        elif not _exchange(built, target):
+            # NFS and FUSE have no exchange. If we die between the renames, the next writer puts the old one back.
+            aside = _sibling(self.destination, "old")
+            aside.mkdir()
+            (aside / "origin").write_bytes(os.fsencode(target.relative_to(self.destination)))
+            target.rename(aside / "folder")
+            built.rename(target)
+        local.sync(target.parent)
+
+    def replace_file(self, name: str) -> None:
+        """Move one file from the staging folder into the destination."""
+        local.sync(self.staging / name)
+        (self.staging / name).replace(self.destination / name)
+        local.sync(self.destination)
+
+
+@contextmanager
+def transaction(destination: Path) -> Iterator[Transaction]:
+    if os.path.ismount(destination):
+        raise DestinationError(f"{destination} is a mount point, which cannot be renamed. Name a folder inside it.")
+    _make_durable_folders(destination.parent)
+    with _locked(destination):
+        _clear_leftovers(destination)
+        current = Transaction(destination)
+        current.staging.mkdir()
+        try:
+            yield current
+        finally:
+            _clear_leftovers(destination)
+
+
+def _sibling(destination: Path, role: str) -> Path:
+    # The name is hashed so that it has a fixed length, and so that no reader finds a step number in it.
+    return destination.with_name(f".tensorferry-{xxhash.xxh3_64_hexdigest(os.fsencode(destination.name))}-{role}")
+
+
+def _make_durable_folders(folder: Path) -> None:
+    existing = local.existing_parent(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for parent in folder.parents[: len(folder.parts) - len(existing.parts)]:
+        local.sync(parent)
+
+
+@contextmanager
+def _locked(destination: Path) -> Iterator[None]:
+    path = _sibling(destination, "lock")
+    while True:
+        with open(path, "a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StorageError(f"Another process is writing {destination}. Wait for it to finish.") from None
+            if not os.fstat(lock.fileno()).st_nlink:  # the last holder removed it after we opened it
+                continue
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+            return
+
+
+def _clear_leftovers(destination: Path) -> None:
+    aside, trash = _sibling(destination, "old"), _sibling(destination, "trash")
+    if (aside / "folder").exists():
+        origin = local.inside(destination, os.fsdecode((aside / "origin").read_bytes()))
+        if not origin.exists():
+            (aside / "folder").rename(origin)
+    prefix = _sibling(destination, "new-").name
+    stale = [destination.with_name(name) for name in os.listdir(destination.parent) if name.startswith(prefix)]
+    for folder in (aside, *stale):
+        # Renaming first means that a writer whom the lock does not reach fails, and cannot publish half a folder.
+        shutil.rmtree(trash, ignore_errors=True)
+        with suppress(OSError):
+            folder.rename(trash)
+    shutil.rmtree(trash, ignore_errors=True)
+
+
+def _rename_to_free_name(built: Path, target: Path) -> None:
+    try:
+        built.rename(target)  # takes the place of an empty folder, and of nothing else
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+            raise DestinationError(f"{target} was filled by something else during this write.") from None
+        raise
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swap two folders atomically. False if the system cannot."""
+    first, second = os.fsencode(a), os.fsencode(b)
+    if hasattr(local.libc, "renameat2"):
+        failed = local.libc.renameat2(_AT_FDCWD, first, _AT_FDCWD, second, _RENAME_EXCHANGE)
+    elif hasattr(local.libc, "renamex_np"):
+        failed = local.libc.renamex_np(first, second, _RENAME_EXCHANGE)
+    else:
+        return False
+    if failed and (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        raise OSError(code, os.strerror(code), str(b))
+    return not failed
