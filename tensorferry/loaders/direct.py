@@ -1,0 +1,128 @@
+"""Read tensors into one host buffer for each distinct shard, and hand the buffers to JAX.
+
+Each stored chunk is read once, straight into its buffer where it is contiguous there. On CPU JAX adopts the buffers,
+so a load makes no other copy. Work goes in waves, which bounds the host memory when the devices are accelerators.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jaxlib.xla_client
+import msgspec
+
+from tensorferry import boxes
+from tensorferry.boxes import Box, Shape
+from tensorferry.casting import change_dtype
+from tensorferry.dtypes import DType, NDArray
+from tensorferry.loaders import shardings
+from tensorferry.machine import allocate
+from tensorferry.parallel import Job, Runner
+from tensorferry.tensor import IO_BYTES, Stored, read_many
+from tensorferry.units import MiB
+
+_SMALL_BYTES = 2 * MiB  # tensors below this share an allocation and a read
+_BATCH_BYTES = 2 * IO_BYTES
+_BATCH_TENSORS = 2048
+
+
+class Target(msgspec.Struct, gc=False):
+    """One tensor to load."""
+
+    name: str
+    tensor: Stored
+    dtype: DType
+    sharding: jax.sharding.Sharding | None
+    """None asks for a NumPy array."""
+    buffers: NDArray | dict[Box, NDArray] | None = None
+
+
+def load(targets: Sequence[Target], budget_bytes: int) -> list[Any]:
+    """The arrays, ready for use."""
+    place = _Placer()
+    arrays = []
+    for wave in _split(targets, budget_bytes, len(targets)):
+        small = [target for target in wave if target.tensor.nbytes < _SMALL_BYTES]
+        jobs = [job for target in wave if target.tensor.nbytes >= _SMALL_BYTES for job in _chunk_jobs(target)]
+        jobs += [Job(partial(_read_small, batch)) for batch in _split(small, _BATCH_BYTES, _BATCH_TENSORS)]
+        Runner(budget_bytes).run(jobs)
+        arrays += jax.block_until_ready([place(target) for target in wave])
+    return arrays
+
+
+def _split(targets: Sequence[Target], max_bytes: int, max_count: int) -> Iterator[Sequence[Target]]:
+    start = total = 0
+    for stop, target in enumerate(targets):
+        total += target.tensor.nbytes
+        if stop > start and (total > max_bytes or stop - start >= max_count):
+            yield targets[start:stop]
+            start, total = stop, target.tensor.nbytes
+    if targets:
+        yield targets[start:]
+
+
+def _read_small(batch: Sequence[Target]) -> None:
+    for target, array in zip(batch, read_many([target.tensor for target in batch]), strict=True):
+        target.buffers = array if array.dtype == target.dtype else change_dtype(array, target.dtype, target.name)
+
+
+def _chunk_jobs(target: Target) -> list[Job]:
+    tensor = target.tensor
+    wanted = (
+        [boxes.whole(tensor.shape)] if target.sharding is None else _shard_boxes(target.sharding, tensor.shape).values()
+    )
+    target.buffers = buffers = {box: allocate(boxes.shape_of(box), target.dtype) for box in dict.fromkeys(wanted)}
+    change = None if tensor.dtype == target.dtype else partial(change_dtype, dtype=target.dtype, name=target.name)
+    chunks = dict.fromkeys(chunk for box in buffers for chunk in tensor.chunks(box))
+    return [Job(partial(tensor.deliver, chunk, buffers, change)) for chunk in chunks]
+
+
+def _shard_boxes(sharding: jax.sharding.Sharding, shape: Shape) -> dict[Any, Box]:
+    indices = sharding.addressable_devices_indices_map(shape)
+    return {device: boxes.from_slices(index or (), shape) for device, index in indices.items()}
+
+
+class _Placer:
+    def __init__(self) -> None:
+        self._default = shardings.default()
+        self._recipe = cache(self._make_recipe)
+
+    def __call__(self, target: Target) -> Any:
+        buffers, target.buffers = target.buffers, None
+        if target.sharding is None:
+            return next(iter(buffers.values())) if isinstance(buffers, dict) else buffers
+        return self._recipe(target.sharding, target.tensor.shape, target.dtype)(buffers)
+
+    def _make_recipe(self, sharding: jax.sharding.Sharding, shape: Shape, dtype: DType) -> Callable[[Any], jax.Array]:
+        by_device = _shard_boxes(sharding, shape)
+        devices, shard_boxes = list(by_device), list(by_device.values())
+        indices = [boxes.index(box) for box in shard_boxes]
+        # An array on the default device stays uncommitted, as a new one is, so that it can join any computation.
+        committed = sharding != self._default
+
+        def shards(buffers: Any) -> list[NDArray]:
+            if type(buffers) is dict:
+                return [buffers[box] for box in shard_boxes]
+            return [buffers] if len(indices) == 1 and sharding.is_fully_replicated else [buffers[i] for i in indices]
+
+        def put(buffers: Any) -> jax.Array:
+            parts = dict(zip(devices, shards(buffers), strict=True))
+            if not committed:
+                return jax.device_put(parts[devices[0]])
+            by_box = {by_device[device]: part for device, part in parts.items()}
+            return jax.make_array_from_callback(
+                shape, sharding, lambda i: by_box[boxes.from_slices(i or (), shape)], dtype
+            )
+
+        first: list[jax.Array] = []
+
+        def put_like_first(buffers: Any) -> jax.Array:
+            # The public calls spend 30 microseconds in Python to reach this one, which takes 4. Making the first
+            # array through them checks the sharding and supplies the abstract value.
+            if not first:
+                first.append(put(buffers))
+                return first[0]
+            return jaxlib.xla_client.batched_device_put(first[0].aval, sharding, shards(buffers), devices, committed)
+
+        return put_like_first if hasattr(jaxlib.xla_client, "batched_device_put") else put

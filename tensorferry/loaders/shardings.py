@@ -1,0 +1,49 @@
+"""Between JAX's shardings and stored ones."""
+
+import math
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from tensorferry.checkpoint import Sharding
+
+
+def describe(sharding: jax.sharding.Sharding) -> Sharding | None:
+    if isinstance(sharding, NamedSharding) and sharding.mesh.axis_names:
+        mesh = sharding.mesh
+        return Sharding(
+            mesh_shape=tuple(mesh.axis_sizes),
+            axis_names=tuple(map(str, mesh.axis_names)),
+            axis_types=tuple(kind.name for kind in mesh.axis_types),
+            device_ids=tuple(device.id for device in mesh.devices.flat),
+            spec=tuple(sharding.spec),
+        )
+    devices = sharding.device_set
+    return Sharding(device=str(next(iter(devices)))) if len(devices) == 1 else None
+
+
+def default() -> jax.sharding.Sharding:
+    """Where JAX puts an array that is given no place."""
+    return jax.device_put(np.zeros((), np.uint8)).sharding
+
+
+def restore(saved: Sharding | None) -> jax.sharding.Sharding | None:
+    """The saved sharding on this process's devices, or None if they do not allow it."""
+    if saved is None:
+        return None
+    if saved.device is not None:
+        name = saved.device.replace("TFRT_CPU_", "cpu:")  # its name before JAX 0.10
+        device = next((device for device in jax.local_devices() if str(device) == name), None)
+        return device and jax.device_put(np.zeros((), np.uint8), device).sharding
+    by_id = {device.id: device for device in jax.devices()}
+    count = math.prod(saved.mesh_shape)
+    if len(saved.device_ids) == count and by_id.keys() >= set(saved.device_ids):
+        devices = [by_id[device_id] for device_id in saved.device_ids]
+    elif count == len(by_id):
+        devices = list(by_id.values())
+    else:
+        return None
+    kinds = tuple(AxisType[name] for name in saved.axis_types) or (AxisType.Auto,) * len(saved.axis_names)
+    mesh = Mesh(np.array(devices).reshape(saved.mesh_shape), saved.axis_names, axis_types=kinds)
+    return NamedSharding(mesh, PartitionSpec(*saved.spec))

@@ -1,0 +1,74 @@
+"""A tensor that is one range of one file, in C order: a safetensors entry, with checksums if we wrote it."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from tensorferry import boxes
+from tensorferry.boxes import Box, Shape
+from tensorferry.dtypes import DType, NDArray
+from tensorferry.errors import CorruptCheckpointError
+from tensorferry.machine import allocate_many
+from tensorferry.serializer.manifest import block_checksums
+from tensorferry.storage.local import File
+from tensorferry.tensor import IO_BYTES, Stored
+
+
+class FileTensor(Stored):
+    __slots__ = ("_block", "_checksums", "_chunk", "_file", "_name", "_offset")
+
+    def __init__(
+        self,
+        name: str,
+        dtype: DType,
+        shape: Shape,
+        file: File,
+        offset: int,
+        block: Shape | None = None,
+        checksums: list[int] | None = None,
+    ) -> None:
+        super().__init__(dtype, shape)
+        if offset + self.nbytes > file.size:
+            raise CorruptCheckpointError(
+                f"{file.path} is truncated: tensor {name!r} ends at byte {offset + self.nbytes}, "
+                f"and the file has {file.size}. Copy it again."
+            )
+        self._name, self._file, self._offset, self._block, self._checksums = name, file, offset, block, checksums
+        self._chunk: Shape | None = None
+
+    @property
+    def chunk(self) -> Shape:
+        if self._chunk is None:
+            unit = self._block or (self.shape if self._checksums else None)
+            self._chunk = boxes.contiguous_cell(self.shape, IO_BYTES // self.dtype.itemsize, unit)
+        return self._chunk
+
+    def read_chunk(self, chunk: Box, out: NDArray) -> None:
+        self._file.read_into([out], self._offset + boxes.flat_start(chunk, self.shape) * self.dtype.itemsize)
+        self._check(out, boxes.cell_number(chunk, self._block, self.shape) if self._block else 0)
+
+    @classmethod
+    def read_many(cls, tensors: Sequence[Self]) -> list[NDArray]:
+        arrays = allocate_many([(tensor.shape, tensor.dtype, tensor.nbytes) for tensor in tensors])
+        start = 0
+        for stop, tensor in enumerate(tensors, 1):
+            following = tensors[stop] if stop < len(tensors) else None
+            if (
+                not following
+                or following._file is not tensor._file
+                or following._offset != tensor._offset + tensor.nbytes
+            ):
+                tensor._file.read_into(arrays[start:stop], tensors[start]._offset)
+                start = stop
+        for tensor, array in zip(tensors, arrays, strict=True):
+            tensor._check(array, 0)
+        return arrays
+
+    def _check(self, values: NDArray, first_block: int) -> None:
+        if self._checksums is None:
+            return
+        found = block_checksums(values, self._block)
+        if found != self._checksums[first_block : first_block + len(found)]:
+            raise CorruptCheckpointError(
+                f"Tensor {self._name!r} in {self._file.path} does not match its checksum: the data is damaged. "
+                "Restore the file from a copy, or use another step."
+            )

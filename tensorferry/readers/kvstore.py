@@ -1,0 +1,77 @@
+"""Where each key of an Orbax item is stored: in an OCDBT database, or as a file of its own.
+
+TensorStore decodes the OCDBT index. The values are then plain file ranges, so a missing or short data file is found
+before any tensor is read, and a chunk can be streamed.
+"""
+
+import os
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+from urllib.parse import unquote
+
+from tensorferry.errors import CorruptCheckpointError
+from tensorferry.serializer.ocdbt import MANIFEST
+from tensorferry.storage.local import File, inside
+
+
+class Extent(NamedTuple):
+    file: File
+    offset: int
+    length: int
+
+
+Value: TypeAlias = bytes | Extent
+
+
+def size_of(value: Value) -> int:
+    return len(value) if isinstance(value, bytes) else value.length
+
+
+def part_of(value: Value, start: int, length: int) -> Value:
+    return (
+        value[start : start + length] if isinstance(value, bytes) else Extent(value.file, value.offset + start, length)
+    )
+
+
+def bytes_of(value: Value) -> bytes:
+    return value if isinstance(value, bytes) else value.file.read(value.offset, value.length)
+
+
+def list_values(folder: Path) -> dict[str, Value]:
+    if (folder / MANIFEST).exists():
+        return _list_ocdbt(folder)
+    if any(folder.glob("ocdbt.process_*")):
+        raise CorruptCheckpointError(f"{folder} has no {MANIFEST}: its save or copy did not finish.")
+    paths = (Path(root, name) for root, _, names in os.walk(folder) for name in names)
+    return {path.relative_to(folder).as_posix(): Extent(file := File(path), 0, file.size) for path in paths}
+
+
+def _list_ocdbt(folder: Path) -> dict[str, Value]:
+    import tensorstore
+
+    @cache
+    def file_at(base: str, relative: str) -> File:
+        return File(inside(folder, unquote(base) + unquote(relative)))
+
+    values: dict[str, Value] = {}
+
+    def visit(location: str, prefix: bytes) -> None:
+        for entry in tensorstore.ocdbt.dump(store, location).result()["entries"]:
+            if "location" in entry:
+                visit(entry["location"], prefix + entry["subtree_common_prefix"])
+            elif "inline_value" in entry:
+                values[(prefix + entry["key"]).decode()] = entry["inline_value"]
+            else:
+                _, base, relative, offset, length = entry["indirect_value"].split(":")
+                values[(prefix + entry["key"]).decode()] = Extent(file_at(base, relative), int(offset), int(length))
+
+    try:
+        store = tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
+        root = tensorstore.ocdbt.dump(store).result()["versions"][-1]["root"]
+        if "location" in root:
+            visit(root["location"], b"")
+    except ValueError as error:
+        reason = str(error).partition(" [")[0]
+        raise CorruptCheckpointError(f"The OCDBT index of {folder} is damaged or incomplete: {reason}") from None
+    return values

@@ -1,0 +1,118 @@
+"""Find the step and the item that a path means, and recognise its format."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorferry import documents
+from tensorferry.errors import CorruptCheckpointError, RequestError, SourceNotFoundError, listing
+from tensorferry.serializer.manifest import MANIFEST
+from tensorferry.serializer.ocdbt import MANIFEST as OCDBT_MANIFEST
+from tensorferry.serializer.orbax_index import STEP_METADATA, TREE_METADATA
+
+_STEP_NAME = re.compile(r"([a-zA-Z][\w.-]*[_-])?([0-9]+)")
+_ORBAX_TEMPORARY = ".orbax-checkpoint-tmp"
+_WEIGHT_ITEMS = {"default", "state", "items", "model_params", "params"}
+
+
+@dataclass(frozen=True)
+class Location:
+    path: Path
+    format: str
+    step: int | None
+    item: str | None
+    step_metadata: dict[str, Any]
+
+
+def format_of(path: Path) -> str | None:
+    """The format of the single checkpoint that `path` is, or None for anything else, such as a step or a root."""
+    if path.is_file():
+        return "safetensors"
+    if (path / MANIFEST).exists():
+        return "tensorferry"
+    if any((path / name).is_file() for name in (TREE_METADATA, OCDBT_MANIFEST)):
+        return "orbax"
+    return "safetensors" if any(path.glob("*.safetensors")) or any(path.glob("*.safetensors.index.json")) else None
+
+
+def step_number(path: Path) -> int | None:
+    match = _STEP_NAME.fullmatch(path.name)
+    return int(match[2]) if match else None
+
+
+def step_metadata(folder: Path) -> dict[str, Any]:
+    """The folder's `_CHECKPOINT_METADATA`, which early Orbax releases did not write."""
+    path = folder / STEP_METADATA
+    if not path.is_file():
+        return {}
+    return documents.decode_edited(path.read_bytes(), dict[str, Any], path, CorruptCheckpointError)
+
+
+def items(step_folder: Path) -> list[str]:
+    """The items of a step that hold arrays."""
+    visible = [child for child in sorted(step_folder.iterdir()) if child.is_dir() and not child.name.startswith(".")]
+    return [child.name for child in visible if format_of(child) in ("tensorferry", "orbax") and _is_finished(child)]
+
+
+def finished_steps(root: Path) -> dict[int, Path]:
+    steps: dict[int, Path] = {}
+    for child in root.iterdir():
+        number = step_number(child)
+        if number is not None and child.is_dir() and any(child.iterdir()) and _is_finished(child):
+            if other := steps.get(number):
+                raise RequestError(f"Both {other} and {child} are step {number}. Name the one that you mean.")
+            steps[number] = child
+    return dict(sorted(steps.items()))
+
+
+def find(path: Path, step: int | None, item: str | None) -> Location:
+    if not path.exists():
+        raise SourceNotFoundError(f"There is no checkpoint at {path}: it does not exist.")
+    if not _is_finished(path) or _ORBAX_TEMPORARY in path.parent.name:
+        raise SourceNotFoundError(f"{path} is an unfinished save: it is still being written, or its writer died.")
+
+    if not format_of(path) and not (path / STEP_METADATA).exists() and (steps := finished_steps(path)):
+        if step is not None and step not in steps:
+            raise SourceNotFoundError(f"{path} has no finished step {step}. It has {listing(list(steps)[::-1])}.")
+        path = steps[max(steps) if step is None else step]
+    is_item = not format_of(path)
+    if is_item:
+        path /= _choose_item(path, item)
+    elif path.is_dir() and not (path / STEP_METADATA).exists():
+        is_item = (path.parent / STEP_METADATA).exists() or (path.parent.name.isdigit() and path.name in _WEIGHT_ITEMS)
+
+    step_folder = path.parent if is_item else path
+    found_step, found_item = step_number(step_folder), path.name if is_item else None
+    for what, asked, found in (("step", step, found_step), ("item", item, found_item)):
+        if asked is not None and asked != found:
+            actual = f"has no {what}s" if found is None else f"is {what} {found!r}"
+            raise RequestError(f"The {what} {asked!r} was asked for, but {path} {actual}.")
+    custom = step_metadata(step_folder).get("custom_metadata")
+    return Location(path, format_of(path) or "", found_step, found_item, custom if isinstance(custom, dict) else {})
+
+
+def _is_finished(folder: Path) -> bool:
+    if _ORBAX_TEMPORARY in folder.name:
+        return False
+    return step_metadata(folder).get("commit_timestamp_nsecs", True) is not None
+
+
+def _choose_item(step_folder: Path, item: str | None) -> str:
+    found = items(step_folder)
+    if not found:
+        names = sorted(child.name for child in step_folder.iterdir())
+        if any(_ORBAX_TEMPORARY in name or name.startswith(".tensorferry-") for name in names):
+            raise SourceNotFoundError(f"{step_folder} has no finished step, only an unfinished save.")
+        holds = f"holds {listing(names)}" if names else "is empty"
+        raise SourceNotFoundError(
+            f"There is no Tensorferry, Orbax or safetensors checkpoint at {step_folder}: it {holds}."
+        )
+    if item is not None:
+        if item not in found:
+            raise RequestError(f"{step_folder} has no item {item!r}. It has {listing(found)}.")
+        return item
+    obvious = found if len(found) == 1 else [name for name in found if name in _WEIGHT_ITEMS]
+    if len(obvious) != 1:
+        raise RequestError(f"{step_folder} holds several items: {listing(found)}. Choose one with --item.")
+    return obvious[0]

@@ -1,0 +1,76 @@
+"""Read a checkpoint that Tensorferry wrote."""
+
+import struct
+from pathlib import Path
+
+from xxhash import xxh3_128_hexdigest
+
+from tensorferry import documents
+from tensorferry.checkpoint import Array, Checkpoint, Leaves, name_of
+from tensorferry.dtypes import BY_NAME
+from tensorferry.errors import CorruptCheckpointError
+from tensorferry.readers.file_tensor import FileTensor
+from tensorferry.readers.side_files import SideFiles, huggingface_names, is_huggingface_file
+from tensorferry.serializer import manifest
+from tensorferry.serializer.manifest import CHECKSUMS, COMMIT_MARKER, MANIFEST, Manifest
+from tensorferry.storage.local import File, inside
+
+
+def read(folder: Path) -> Checkpoint:
+    described, sidecar = read_manifest(folder)
+    if not (folder / COMMIT_MARKER).exists():
+        raise CorruptCheckpointError(f"{folder} is incomplete: it has no {COMMIT_MARKER}. Was its copy interrupted?")
+    sums = list(struct.unpack_from(f"<{len(sidecar) // 8}Q", sidecar))
+    position = 1 + len(described.files) + len(described.side_files)
+    blocks = sum(manifest.block_count(record.shape, record.block) for record in described.leaves if not record.constant)
+    if len(sidecar) != 8 * (position + blocks):
+        raise CorruptCheckpointError(f"{folder / CHECKSUMS} is damaged or truncated: it has the wrong length.")
+
+    files = [File(inside(folder, each.name)) for each in described.files]
+    leaves: Leaves = {}
+    try:
+        for record in described.leaves:
+            if record.constant:
+                leaves[record.path] = record.constant
+                continue
+            start, position = position, position + manifest.block_count(record.shape, record.block)
+            where = (files[record.file], record.offset, record.block, sums[start:position])
+            tensor = FileTensor(name_of(record.path), BY_NAME[record.dtype], record.shape, *where)
+            sharding = None if record.sharding is None else described.shardings[record.sharding]
+            leaves[record.path] = Array(tensor, record.kind, sharding, record.key_impl)
+    except LookupError as error:
+        raise CorruptCheckpointError(f"{folder / MANIFEST} refers to something unknown: {error}.") from None
+    for file, expected, header_sum in zip(files, described.files, sums[1:], strict=False):
+        if file.size != expected.size or manifest.checksum(file.read(0, expected.header_size)) != header_sum:
+            raise CorruptCheckpointError(
+                f"{file.path} is not as it was written: its size or the checksum of its header differs. "
+                f"If another program replaced it on purpose, delete {MANIFEST} from the folder."
+            )
+
+    side_sums: dict[str, int | None] = dict(zip(described.side_files, sums[1 + len(files) :], strict=False))
+    # A Hugging Face folder's config and tokenizer are the user's to edit, add and remove.
+    editable = huggingface_names(folder)
+    owned = {name: side_sums[name] for name in side_sums if not is_huggingface_file(name)}
+    return Checkpoint(
+        leaves,
+        metadata=described.metadata,
+        provenance=described.provenance,
+        side_files=SideFiles(folder, owned | dict.fromkeys(editable)),
+        stamp=xxh3_128_hexdigest(sidecar),
+    )
+
+
+def read_manifest(folder: Path) -> tuple[Manifest, bytes]:
+    """The manifest, checked, and the sidecar."""
+    path = folder / MANIFEST
+    data = File(path).read()
+    version = documents.decode(data, manifest.Version, path).version
+    if version != manifest.FORMAT_VERSION:
+        raise CorruptCheckpointError(
+            f"{folder} has format version {version}, and this Tensorferry reads version {manifest.FORMAT_VERSION}. "
+            "Upgrade Tensorferry."
+        )
+    sidecar = File(folder / CHECKSUMS).read()
+    if sidecar[:8] != manifest.pack_checksums([manifest.checksum(data)]):
+        raise CorruptCheckpointError(f"{path} does not match its checksum in {CHECKSUMS}: one of them is damaged.")
+    return documents.decode(data, Manifest, path), sidecar

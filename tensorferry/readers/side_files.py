@@ -1,0 +1,67 @@
+"""Files that travel with a checkpoint's tensors, read when they are asked for."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tensorferry.errors import CorruptCheckpointError
+from tensorferry.serializer.manifest import checksum
+from tensorferry.storage.local import File, inside
+
+HUGGINGFACE_PATTERNS = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "*processor_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tekken.json",
+    "tokenizer.model*",
+    "spiece.model",
+    "sentencepiece.*model",
+    "*.tiktoken",
+    "chat_template.j*",
+    "additional_chat_templates/*.jinja",
+    "configuration_*.py",
+    "modeling_*.py",
+    "tokenization_*.py",
+)
+"""What makes a Hugging Face folder load, apart from the weights. Code is copied and never run."""
+
+
+class SideFiles(Mapping[str, bytes]):
+    def __init__(self, folder: Path, checksums: Mapping[str, int | None]) -> None:
+        self._folder, self._checksums = folder, checksums
+
+    def __getitem__(self, name: str) -> bytes:
+        expected = self._checksums[name]
+        data = File(path := inside(self._folder, name)).read()
+        if expected is not None and checksum(data) != expected:
+            raise CorruptCheckpointError(f"{path} does not match its checksum: it is damaged or was edited.")
+        return data
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._checksums
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._checksums)
+
+    def __len__(self) -> int:
+        return len(self._checksums)
+
+
+def huggingface_names(folder: Path) -> list[str]:
+    paths = {path for pattern in HUGGINGFACE_PATTERNS for path in folder.glob(pattern) if not path.is_dir()}
+    return sorted(path.relative_to(folder).as_posix() for path in paths if not path.name.startswith("."))
+
+
+def huggingface_files(folder: Path) -> SideFiles:
+    return SideFiles(folder, dict.fromkeys(huggingface_names(folder)))
+
+
+def is_huggingface_file(name: str) -> bool:
+    return any(name.count("/") == each.count("/") and fnmatchcase(name, each) for each in HUGGINGFACE_PATTERNS)

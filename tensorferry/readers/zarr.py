@@ -1,0 +1,212 @@
+"""The zarr 2 and zarr 3 arrays that Orbax writes.
+
+Chunks are decompressed as streams, straight into their destination, so no chunk has to fit in memory twice or at all.
+"""
+
+import gzip
+import io
+import math
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import google_crc32c
+import msgspec
+import numpy as np
+import zstandard
+
+from tensorferry import boxes
+from tensorferry.boxes import Box, Shape
+from tensorferry.dtypes import BY_NAME, NAMES, DType, NDArray, as_bytes
+from tensorferry.errors import CorruptCheckpointError
+from tensorferry.readers.kvstore import Extent, Value, bytes_of, part_of, size_of
+from tensorferry.tensor import IO_BYTES, Stored
+from tensorferry.units import MiB
+
+_READ_BYTES = 1 * MiB
+_ABSENT = 2**64 - 1  # in the index of a zarr 3 shard
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    dtype: DType
+    shape: Shape
+    chunk: Shape
+    slab: Shape
+    compression: str | None
+    shard: Shape | None
+    """With zarr 3's sharding codec, the cell that one key holds."""
+    key_prefix: tuple[str, ...]
+    separator: str
+    zero_fill: bool
+
+
+@lru_cache(maxsize=4096)
+def _parse(document: bytes) -> _Encoding:
+    spec: dict[str, Any] = msgspec.json.decode(document)
+    shard = None
+    if spec["zarr_format"] == 2:
+        dtype, chunk, key_prefix, separator = spec["dtype"], spec["chunks"], (), spec.get("dimension_separator", ".")
+        codecs = [codec["id"] for codec in [*(spec.get("filters") or ()), spec["compressor"]] if codec]
+        codecs += [] if spec["order"] == "C" else ["Fortran order"]
+    else:
+        dtype, chunk, chain = spec["data_type"], spec["chunk_grid"]["configuration"]["chunk_shape"], spec["codecs"]
+        keys = spec["chunk_key_encoding"]
+        key_prefix = ("c",) if keys["name"] == "default" else ()  # type: ignore[assignment]
+        separator = keys.get("configuration", {}).get("separator", "/" if key_prefix else ".")
+        if [codec["name"] for codec in chain] == ["sharding_indexed"]:
+            inner = chain[0]["configuration"]
+            shard, chunk, chain = tuple(chunk), inner["chunk_shape"], inner["codecs"]
+        little = [{"name": "bytes"}, {"name": "bytes", "configuration": {"endian": "little"}}]
+        codecs = [codec["name"] for codec in chain if codec not in little]
+    if codecs not in ([], ["zstd"], ["gzip"]):
+        raise ValueError(f"the encoding {codecs} is not supported")
+    dtype = BY_NAME[dtype] if dtype in BY_NAME else np.dtype(dtype)
+    if dtype not in NAMES:
+        raise ValueError(f"the dtype {dtype} is not supported")
+    shape, chunk = msgspec.convert((spec["shape"], chunk), tuple[Shape, Shape])
+    if len(shape) != len(chunk) or min(shape, default=0) < 0 or min(chunk, default=1) < 1:
+        raise ValueError(f"chunks of {chunk} do not fit the shape {shape}")
+    slab = boxes.contiguous_cell(chunk, IO_BYTES // dtype.itemsize)
+    compression = codecs[0] if codecs else None
+    zero_fill = spec.get("fill_value") in (None, 0, [0, 0], "0x00", "0x0000")
+    return _Encoding(dtype, shape, chunk, slab, compression, shard, key_prefix, separator, zero_fill)
+
+
+class ZarrTensor(Stored):
+    __slots__ = ("_encoding", "_name", "_sparse", "_values")
+
+    def __init__(self, name: str, prefix: str, store: Mapping[str, Value], *, sparse: bool) -> None:
+        """`name` is for errors. `sparse` says that the writer left out chunks of zeros."""
+        self._name = name
+        document = store.get(prefix + ".zarray") or store.get(prefix + "zarr.json")
+        if document is None:
+            raise self._damaged("its zarr metadata is missing")
+        try:
+            self._encoding = encoding = _parse(bytes_of(document))
+        except (ValueError, LookupError, TypeError) as error:
+            raise CorruptCheckpointError(f"Tensor {name} cannot be read: {error}.") from None
+        super().__init__(encoding.dtype, encoding.shape)
+        self._sparse = sparse and encoding.zero_fill
+        self._values: dict[Shape, Value] = {}
+        cell = encoding.shard or encoding.chunk
+        for box in boxes.tiles(boxes.whole(self.shape), cell):
+            position = _grid_position(box, cell)
+            key = prefix + (encoding.separator.join([*encoding.key_prefix, *map(str, position)]) or "0")
+            if (value := store.get(key)) is None:
+                if not self._sparse:
+                    raise self._damaged(f"its chunk {key} is missing")
+            elif isinstance(value, Extent) and value.offset + value.length > value.file.size:
+                raise self._damaged(f"{value.file.path} is truncated")
+            else:
+                self._values[position] = value
+
+    @property
+    def chunk(self) -> Shape:
+        return self._encoding.chunk
+
+    @property
+    def slab(self) -> Shape:
+        return self._encoding.slab
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(map(size_of, self._values.values()))
+
+    def read_chunk(self, chunk: Box, out: NDArray) -> None:
+        if out.shape == self.chunk:
+            with self._decoded(chunk) as reader:
+                self._fill(reader, out)
+        else:
+            for slab, values in self.stream(chunk):
+                out[boxes.index(slab, chunk)] = values
+
+    def stream(self, chunk: Box) -> Iterator[tuple[Box, NDArray]]:
+        # A chunk at the edge is stored at full size.
+        padded = tuple((start, start + size) for (start, _), size in zip(chunk, self.chunk, strict=True))
+        buffer = np.empty(math.prod(self.slab), self.dtype)
+        with self._decoded(chunk) as reader:
+            for slab in boxes.tiles(padded, self.slab):
+                values = buffer[: boxes.volume(slab)].reshape(boxes.shape_of(slab))
+                self._fill(reader, values)
+                if (common := boxes.intersect(slab, chunk)) is not None:
+                    yield common, values[boxes.index(common, slab)]
+
+    @contextmanager
+    def _decoded(self, chunk: Box) -> Iterator[Any]:
+        """A reader of the chunk's bytes, or None for a chunk of zeros. On leaving, it must be used up."""
+        value = self._find(chunk)
+        if value is None:
+            yield None
+            return
+        reader: Any = io.BytesIO(value) if isinstance(value, bytes) else _ExtentReader(value)
+        if self._encoding.compression == "zstd":
+            source = bytes_of(value) if size_of(value) <= IO_BYTES else reader
+            reader = zstandard.ZstdDecompressor().stream_reader(source, _READ_BYTES, read_across_frames=True)
+        elif self._encoding.compression == "gzip":
+            reader = gzip.GzipFile(fileobj=reader)
+        try:
+            yield reader
+            if reader.read(1):
+                raise self._damaged("a chunk is longer than its shape")
+        except (zstandard.ZstdError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise self._damaged(f"a chunk does not decompress ({error})") from None
+
+    def _fill(self, reader: Any, out: NDArray) -> None:
+        remaining = as_bytes(out)
+        if reader is None:
+            remaining[...] = 0
+            return
+        while remaining.size:
+            if not (count := reader.readinto(remaining[: 4 * IO_BYTES].data)):
+                raise self._damaged("a chunk is truncated")
+            remaining = remaining[count:]
+
+    def _find(self, chunk: Box) -> Value | None:
+        shard = self._encoding.shard
+        value = self._values.get(_grid_position(chunk, shard or self.chunk))
+        if value is None or shard is None:
+            return value
+        # A shard ends with an offset and a length for each of its chunks, and their CRC32C.
+        index_bytes = 16 * boxes.cell_count(shard, self.chunk)
+        data_bytes = size_of(value) - index_bytes - 4
+        index = bytes_of(part_of(value, data_bytes, index_bytes + 4)) if data_bytes >= 0 else b""
+        if index[index_bytes:] != struct.pack("<I", google_crc32c.value(index[:index_bytes])):
+            raise self._damaged("the index of a shard is damaged or truncated")
+        within = tuple((start % size, 0) for (start, _), size in zip(chunk, shard, strict=True))
+        offset, length = struct.unpack_from("<QQ", index, 16 * boxes.cell_number(within, self.chunk, shard))
+        if offset == _ABSENT and self._sparse:
+            return None
+        if offset + length > data_bytes:
+            raise self._damaged("a chunk is missing from its shard")
+        return part_of(value, offset, length)
+
+    def _damaged(self, reason: str) -> CorruptCheckpointError:
+        return CorruptCheckpointError(f"Tensor {self._name} is damaged: {reason}. Copy the checkpoint again.")
+
+
+def _grid_position(box: Box, cell: Shape) -> Shape:
+    return tuple([start // size for (start, _), size in zip(box, cell, strict=True)])
+
+
+class _ExtentReader(io.RawIOBase):
+    def __init__(self, extent: Extent) -> None:
+        self._file, self._offset, self._end = extent.file, extent.offset, extent.offset + extent.length
+
+    def _take(self, size: int) -> tuple[int, int]:
+        offset, size = self._offset, min(size, self._end - self._offset)
+        self._offset += size
+        return offset, size
+
+    def read(self, size: int = -1) -> bytes:
+        offset, size = self._take(size if size >= 0 else self._end)
+        return self._file.read(offset, size) if size else b""
+
+    def readinto(self, buffer: Any) -> int:
+        offset, size = self._take(len(buffer))
+        self._file.read_into([np.frombuffer(buffer, np.uint8, size)], offset)
+        return size

@@ -1,0 +1,197 @@
+"""The files that let stock Orbax restore a checkpoint from its safetensors data."""
+
+import binascii
+import json
+import math
+import time
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from tensorferry import boxes
+from tensorferry.boxes import Shape
+from tensorferry.checkpoint import Array, Checkpoint, Key, NumberKey, Sharding, TreePath
+from tensorferry.dtypes import NAMES, DType
+from tensorferry.errors import MappingError
+from tensorferry.serializer import ocdbt
+from tensorferry.serializer.schedule import Entry
+from tensorferry.types import TensorKind
+from tensorferry.units import MiB
+
+TREE_METADATA = "_METADATA"
+STEP_METADATA = "_CHECKPOINT_METADATA"
+SHARDINGS = "_sharding"
+STRINGS = "_strings.json"
+ARRAY_METADATA = "array_metadatas"
+
+SEQUENCE_KEY, DICT_KEY = 1, 2
+EMPTY_TYPES = {"none": "None", "dict": "Dict", "list": "List", "tuple": "Tuple"}
+
+_HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
+_CHUNK_BYTES = 32 * MiB  # Orbax reads a whole chunk for each shard that touches it
+_MIN_CHUNK_BYTES = _CHUNK_BYTES // 64
+
+
+class KeyMetadata(msgspec.Struct, gc=False):
+    key: str
+    key_type: int
+
+
+class ValueMetadata(msgspec.Struct, gc=False):
+    value_type: str
+    skip_deserialize: bool = False
+
+
+class LeafMetadata(msgspec.Struct, gc=False):
+    key_metadata: list[KeyMetadata]
+    value_metadata: ValueMetadata
+
+
+def storage_names(paths: list[TreePath]) -> list[str]:
+    """The name under which Orbax stores each leaf. It would keep only one of two leaves that share a name."""
+    names = [".".join(map(str, path)) for path in paths]
+    if len(set(map(key_prefix, names))) < len(names):
+        seen: dict[str, TreePath] = {}
+        for name, path in zip(names, paths, strict=True):
+            if (other := seen.setdefault(key_prefix(name), path)) is not path:
+                raise MappingError(f"The names of the leaves {other} and {path} collide: Orbax calls both {name!r}.")
+    return names
+
+
+def key_prefix(storage_name: str) -> str:
+    return storage_name if not storage_name or storage_name[-1] == "/" else storage_name + "/"
+
+
+def encode(checkpoint: Checkpoint, names: list[str], entries: list[Entry], file_names: list[str]) -> dict[str, bytes]:
+    """One item's files, by relative path. `entries` holds the arrays in the order of the leaves."""
+    tree: dict[str, LeafMetadata] = {}
+    store: dict[bytes, bytes | ocdbt.Range] = {}
+    shardings: dict[str, str] = {}
+    strings: dict[str, str] = {}
+    key_arrays = []
+    describe_array, describe_sharding, describe_key = cache(_zarr_array), cache(_sharding), cache(_key)
+    value_metadata = cache(ValueMetadata)
+    next_entry = iter(entries).__next__
+
+    for (path, leaf), name in zip(checkpoint.leaves.items(), names, strict=True):
+        if isinstance(leaf, Array):
+            entry, tensor = next_entry(), leaf.tensor
+            prefix = key_prefix(name).encode()
+            zarray, chunk_keys, chunk_bytes = describe_array(tensor.dtype, tensor.shape)
+            store[prefix + b".zarray"] = zarray
+            offset = entry.offset
+            for chunk_key in chunk_keys:
+                store[prefix + chunk_key] = (entry.file, offset, chunk_bytes)
+                offset += chunk_bytes
+            if leaf.kind in (TensorKind.SCALAR, TensorKind.NUMPY_SCALAR):
+                value = value_metadata("scalar")
+            elif leaf.sharding is None:  # Orbax cannot restore a jax.Array with no sharding unless it has a target
+                value = value_metadata("np.ndarray")
+            else:
+                value = value_metadata("jax.Array")
+                encoded_name = binascii.b2a_base64(name.encode(), newline=False).translate(_URL_SAFE).decode()
+                shardings[encoded_name] = describe_sharding(leaf.sharding)
+            if leaf.key_impl:
+                key_arrays.append(_key_array(name, tensor.shape, leaf.key_impl))
+        elif leaf.kind == "string":
+            value = value_metadata("string")
+            strings[name] = leaf.text
+        else:
+            value = value_metadata(EMPTY_TYPES[leaf.kind], True)
+        tree[repr(tuple(map(str, path)))] = LeafMetadata(list(map(describe_key, path)), value)
+
+    documents = {
+        TREE_METADATA: {
+            "tree_metadata": tree,
+            "use_ocdbt": True,
+            "use_zarr3": False,
+            "store_array_data_equal_to_fill_value": True,
+            "custom_metadata": checkpoint.metadata or None,
+        },
+        SHARDINGS: shardings,
+        STRINGS: strings,
+        f"{ARRAY_METADATA}/process_0": key_arrays and {"array_metadatas": key_arrays},
+    }
+    files = {name: msgspec.json.encode(document) for name, document in documents.items() if document}
+    return files | ocdbt.encode(store, file_names)
+
+
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
+
+
+def step_metadata(item: str | None, metadata: dict[str, Any], earlier: dict[str, Any] | None = None) -> bytes:
+    """`_CHECKPOINT_METADATA` for a flat checkpoint, or for a step that holds `item` and what `earlier` lists."""
+    earlier, now = earlier or {}, time.time_ns()
+    others = earlier.get("item_handlers")
+    document = {
+        "metrics": {},
+        "performance_metrics": {},
+        "init_timestamp_nsecs": now,
+        **earlier,
+        "item_handlers": _HANDLER if item is None else {**(others if isinstance(others, dict) else {}), item: _HANDLER},
+        "commit_timestamp_nsecs": now,
+        "custom_metadata": (earlier.get("custom_metadata") or {}) | metadata,
+    }
+    return json.dumps(document).encode()
+
+
+def _key(key: Key) -> KeyMetadata:
+    in_sequence = isinstance(key, int) or (isinstance(key, NumberKey) and key.of == "tuple")
+    return KeyMetadata(str(key), SEQUENCE_KEY if in_sequence else DICT_KEY)
+
+
+def _zarr_array(dtype: DType, shape: Shape) -> tuple[bytes, list[bytes], int]:
+    """An array's `.zarray`, the keys of its chunks in C order, and the bytes in each."""
+    chunk = _even_chunk(shape, dtype.itemsize)
+    zarray = {
+        "zarr_format": 2,
+        "shape": shape,
+        "chunks": chunk,
+        "dtype": dtype.str if dtype.type.__module__ == "numpy" else NAMES[dtype],
+        "order": "C",
+        "compressor": None,
+        "filters": None,
+        "fill_value": None,
+        "dimension_separator": ".",
+    }
+    keys = [
+        ".".join(str(start // size) for (start, _), size in zip(box, chunk, strict=True)).encode() or b"0"
+        for box in boxes.tiles(boxes.whole(shape), chunk)
+    ]
+    return msgspec.json.encode(zarray), keys, math.prod(chunk) * dtype.itemsize
+
+
+def _even_chunk(shape: Shape, itemsize: int) -> Shape:
+    """A contiguous cell that divides the shape, since zarr stores even the last chunk at full size."""
+    cell = boxes.contiguous_cell(shape, _CHUNK_BYTES // itemsize)
+    axis = next((axis for axis in reversed(range(len(shape))) if cell[axis] < shape[axis]), None)
+    if axis is None:
+        return cell
+    size, row_bytes = shape[axis], math.prod(cell[axis + 1 :]) * itemsize
+    divisors = sorted(d for low in range(1, math.isqrt(size) + 1) if size % low == 0 for d in (low, size // low))
+    large_enough = [d for d in divisors if d * row_bytes >= _MIN_CHUNK_BYTES] or [size]
+    rows = max((d for d in large_enough if d <= cell[axis]), default=large_enough[0])
+    return (*cell[:axis], rows, *cell[axis + 1 :])
+
+
+def _sharding(sharding: Sharding) -> str:
+    if sharding.device is not None:
+        return json.dumps({"sharding_type": "SingleDeviceSharding", "device_str": sharding.device})
+    mesh: list[Any] = [{"id": device_id} for device_id in sharding.device_ids]
+    for size in reversed(sharding.mesh_shape[1:]):
+        mesh = [mesh[start : start + size] for start in range(0, len(mesh), size)]
+    document = {
+        "sharding_type": "NamedSharding",
+        "shape": sharding.mesh_shape,
+        "axis_names": sharding.axis_names,
+        "axis_types": [f"AxisType.{name}" for name in sharding.axis_types],
+        "partition_spec": sharding.spec,
+        "device_mesh": {"mesh": mesh} if mesh else None,
+    }
+    return json.dumps(document)
+
+
+def _key_array(name: str, shape: Shape, key_impl: str) -> dict[str, Any]:
+    described = {"param_name": name, "write_shape": shape, "chunk_shape": shape}
+    return {"array_metadata": described | {"ext_metadata": {"random_key_impl": key_impl}}}
