@@ -1,0 +1,130 @@
+"""Convert a checkpoint to another layout, dtype or format, in bounded memory and with neither JAX nor Orbax."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorferry.checkpoint import Checkpoint
+from tensorferry.dtypes import parse_floating_dtype
+from tensorferry.errors import RequestError, UsageError, storage_errors
+from tensorferry.layouts import families, translate
+from tensorferry.layouts.base import Base
+from tensorferry.layouts.translate import TARGETS, Options
+from tensorferry.machine import gc_paused
+from tensorferry.readers import open_checkpoint
+from tensorferry.readers.side_files import HUGGINGFACE_PATTERNS
+from tensorferry.stages import requests
+from tensorferry.stages.requests import ConvertRequest
+from tensorferry.stages.transfer import transfer
+from tensorferry.storage import hub
+from tensorferry.types import PathLike, Progress, Result
+from tensorferry.units import parse_size
+
+_HUB_PATTERNS = (*HUGGINGFACE_PATTERNS, "model*.safetensors*", "adapter_model.safetensors")
+_TARGET_ALIASES = {"hf": "huggingface", "hugging-face": "huggingface", "maxtext-scanned": "maxtext"}
+_ROPE_ORDERS = ("interleaved", "split")
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    to: str | None = None,
+    base: PathLike | None = None,
+    step: int | None = None,
+    item: str | None = None,
+    select: str | Sequence[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    dtype: Any = None,
+    mapping: PathLike | Mapping[str, Any] | None = None,
+    vocab_size: int | None = None,
+    rope_order: str | None = None,
+    lora: PathLike | None = None,
+    lora_alpha: float | None = None,
+    memory: int | str | None = None,
+    max_file_size: int | str | None = None,
+    scratch: PathLike | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Result:
+    """Write `source` at `destination` in the layout `to`, or with its own tree. See docs/conversion.md.
+
+    The result's `uri` is the path to load, and its `left_out` and `notes` say what did not arrive unchanged.
+    """
+    fields = dict(locals())
+    del fields["progress"]
+    return run(requests.build(ConvertRequest, **fields), progress)
+
+
+def run(request: ConvertRequest, progress: Progress | None = None) -> Result:
+    to = _choice("to", request.to, TARGETS, _TARGET_ALIASES)
+    rope_order = _choice("rope_order", request.rope_order, _ROPE_ORDERS, {})
+    dtype = None if request.dtype is None else parse_floating_dtype(request.dtype)
+    max_file_bytes = None if request.max_file_size is None else parse_size(request.max_file_size, "max_file_size")
+    _require_coherent(request, to)
+
+    with storage_errors(), gc_paused():
+        table = None if request.mapping is None else families.read_table(request.mapping)
+        whole, origin = _open(request.source, request.step, request.item)
+        source = whole.select(request.patterns).rename(request.rename)
+        adapters = [] if request.lora is None else [_open(request.lora, None, None)]
+        own_base = Base.of(source.side_files, origin)
+        base = own_base if request.base is None else Base.at(request.base)
+        if base is not None:
+            base = replace(base, rope_order=rope_order or (own_base.rope_order if own_base else None))
+            if dtype is not None and base.config.document.get("quantization_config"):
+                raise RequestError("config.json describes a quantised model, which a cast would spoil.")
+
+        adapter = adapters[0][0] if adapters else None
+        options = Options(to, dtype, base, table, request.vocab_size, adapter, request.lora_alpha)
+        if to is None and table is None:
+            translation = translate.keep_tree(source, options, is_whole=source.leaves.keys() == whole.leaves.keys())
+        else:
+            translation = translate.translate(source, options)
+        if to == "peft":
+            max_file_bytes = 1 << 62  # PEFT reads a single file
+
+        recipe: list[Any] = [to, str(dtype), table, request.patterns, request.rename, request.vocab_size]
+        recipe += [request.lora_alpha, base and [base.config.document, base.rope_order]]
+        provenance = {"source": origin, "base": base and base.origin, "lora": adapters[0][1] if adapters else None}
+        return transfer(
+            request,
+            [whole, *(checkpoint for checkpoint, _ in adapters)],
+            translation,
+            recipe=recipe,
+            provenance=provenance,
+            max_file_bytes=max_file_bytes,
+            dry_run=request.dry_run,
+            progress=progress,
+        )
+
+
+def _open(uri: str, step: int | None, item: str | None) -> tuple[Checkpoint, str]:
+    """The checkpoint, and the name to record for it."""
+    path, origin = hub.fetch(uri, _HUB_PATTERNS)
+    checkpoint = open_checkpoint(path, step=step, item=item)
+    if origin.startswith("hf://"):
+        return replace(checkpoint, stamp=origin), origin
+    return checkpoint, checkpoint.uri
+
+
+def _choice(what: str, text: str | None, choices: Sequence[str], aliases: Mapping[str, str]) -> str | None:
+    if text is None:
+        return None
+    name = re.sub(r"[\s_]", "-", text.strip().lower())
+    if (name := aliases.get(name, name)) not in choices:
+        raise UsageError(f"{what} must be one of {', '.join(choices)}, not {text!r}.")
+    return name
+
+
+def _require_coherent(request: ConvertRequest, to: str | None) -> None:
+    """An option that would have no effect is refused, since the user expects one."""
+    needs_target = {"lora": request.lora, "vocab_size": request.vocab_size, "rope_order": request.rope_order}
+    if to is None and request.mapping is None and (given := [n for n, v in needs_target.items() if v is not None]):
+        raise UsageError(f"{given[0]} applies only to a conversion between model layouts. Give one with --to.")
+    if request.lora_alpha is not None and request.lora is None and to != "peft":
+        raise UsageError("lora_alpha was given without lora.")
+    if to == "peft" and request.max_file_size is not None:
+        raise UsageError("max_file_size does not apply to a PEFT adapter, which is always one file.")

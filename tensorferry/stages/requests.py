@@ -1,0 +1,87 @@
+"""The JSON requests that the Python API, the CLI and the operators all build. This module imports no engine code."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+
+from tensorferry.errors import UsageError
+
+
+class _Request(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="stage"):
+    destination: str
+    step: int | None = None
+    overwrite: bool = False
+
+
+class SaveRequest(_Request, frozen=True, kw_only=True, tag="save"):
+    function: str
+    arguments: dict[str, Any] = {}
+    item: str = "default"
+    metadata: dict[str, Any] = {}
+    task: str | None = None
+    """Identifies the caller across its tries. A commit by an earlier `attempt` of the same task is not made again."""
+    attempt: int = 1
+    retry_limit: int = 0
+    """Rises when a person asks for the task again. With `overwrite`, the function is then called again."""
+
+
+class _FromSource(_Request, frozen=True, kw_only=True):
+    """`step` and `item` choose in the source."""
+
+    source: str
+    item: str | None = None
+    select: str | list[str] = []
+    dtype: str | None = None
+    memory: int | str | None = None
+    scratch: str | None = None
+
+    @property
+    def patterns(self) -> list[str]:
+        return [self.select] if isinstance(self.select, str) else self.select
+
+
+class ConvertRequest(_FromSource, frozen=True, kw_only=True, tag="convert"):
+    to: str | None = None
+    base: str | None = None
+    mapping: str | dict[str, Any] | None = None
+    rename: dict[str, str] = {}
+    vocab_size: int | None = None
+    rope_order: str | None = None
+    lora: str | None = None
+    lora_alpha: float | None = None
+    max_file_size: int | str | None = None
+    dry_run: bool = False
+
+
+class ExportRequest(_FromSource, frozen=True, kw_only=True, tag="export"):
+    function: str
+    inputs: list[Any]
+    arguments: dict[str, Any] = {}
+    platforms: list[str] = []
+
+
+Request: TypeAlias = SaveRequest | ConvertRequest | ExportRequest
+
+R = TypeVar("R", bound=_Request)
+
+
+def build(kind: type[R], **fields: Any) -> R:
+    """Check `fields` and make a request of them. None means the default, and "5" from a template means 5."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    try:
+        return msgspec.convert(msgspec.to_builtins(given, enc_hook=_plain), kind, strict=False)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise UsageError(f"Bad {kind.__struct_config__.tag} request: {error}.") from None
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "__fspath__"):
+        return value.__fspath__()
+    if isinstance(value, type) or (hasattr(value, "itemsize") and hasattr(value, "name")):  # jnp.bfloat16, or a dtype
+        return getattr(value, "name", None) or value.__name__
+    if hasattr(value, "item"):  # a NumPy or JAX scalar
+        return value.item()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a {type(value).__qualname__} is not JSON")

@@ -1,0 +1,159 @@
+"""What `convert` and `export` share: plan a checkpoint made from another, and publish it unless it is already there."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_128
+
+import tensorferry
+from tensorferry.checkpoint import Checkpoint, name_of
+from tensorferry.derived import Expected
+from tensorferry.dtypes import NAMES
+from tensorferry.errors import DestinationError, TensorferryError
+from tensorferry.layouts.translate import Translation
+from tensorferry.machine import memory_budget, worker_count
+from tensorferry.readers import native
+from tensorferry.serializer import scratch, writer
+from tensorferry.serializer.executor import drain
+from tensorferry.serializer.writer import Output
+from tensorferry.stages.occupancy import is_occupied, require_replaceable
+from tensorferry.stages.publish import publish
+from tensorferry.stages.requests import ConvertRequest, ExportRequest
+from tensorferry.storage.local import destination_path, local_path
+from tensorferry.tensor import sources
+from tensorferry.types import Progress, Result
+
+_PROCESS_BYTES = 250_000_000  # the interpreter, its libraries and the plan
+
+
+def transfer(
+    request: ConvertRequest | ExportRequest,
+    inputs: list[Checkpoint],
+    translation: Translation,
+    *,
+    recipe: object,
+    provenance: dict[str, Any],
+    max_file_bytes: int | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Result:
+    """`inputs` starts with the source. `recipe` is everything else, as JSON, that decides the tensors' values."""
+    started, source = time.monotonic(), inputs[0]
+    destination = destination_path(request.destination)
+    for each in inputs:
+        _require_apart(Path(each.uri).resolve(), destination)
+    digest = xxh3_128(msgspec.json.encode([tensorferry.__version__, recipe, max_file_bytes]))
+    provenance = provenance | {
+        "step": source.step,
+        "item": source.item,
+        "recipe": digest.hexdigest(),
+        "stamps": [each.stamp for each in inputs],
+    }
+    checkpoint = replace(translation.checkpoint, provenance=provenance)
+    budget_bytes = memory_budget(request.memory)
+    output = writer.prepare(
+        checkpoint, budget_bytes=budget_bytes, max_file_bytes=max_file_bytes, plain_file=translation.plain_file
+    )
+    plan = output.plan
+    scratch_folder = None if request.scratch is None else local_path(request.scratch)
+    if plan.scratch_bytes:
+        scratch_folder = scratch.choose_folder(scratch_folder, destination, plan.scratch_bytes, plan.write_bytes)
+
+    step, item = translation.inner or (source.step, None)
+    result = {
+        "uri": str(destination.joinpath(*map(str, translation.inner or ()))),
+        "step": step,
+        "item": item,
+        "source": provenance["source"],
+        "tensors": len(plan.entries),
+        "bytes": plan.write_bytes,
+        "left_out": list(translation.report.left_out),
+        "notes": translation.report.notes,
+    }
+    if dry_run:
+        return result | {"plan": _describe(output, inputs, destination, request.overwrite)}
+    written = publish(
+        output,
+        destination,
+        inner=translation.inner,
+        overwrite=request.overwrite,
+        already_done=partial(_holds, checkpoint, budget_bytes, scratch_folder, compare=not request.overwrite),
+        before_writing=partial(drain, translation.report.checks, budget_bytes, scratch_folder),
+        scratch=scratch_folder,
+        progress=progress,
+    )
+    return result | {"skipped": not written, "seconds": round(time.monotonic() - started, 3)}
+
+
+def _require_apart(source: Path, destination: Path) -> None:
+    if destination.is_relative_to(source) or source.is_relative_to(destination):
+        raise DestinationError(f"The destination {destination} overlaps the source {source}. Choose a separate folder.")
+
+
+def _holds(wanted: Checkpoint, budget_bytes: int, scratch_folder: Path | None, folder: Path, *, compare: bool) -> bool:
+    """Whether `folder` is already this conversion's result, undamaged.
+
+    A source that was only copied or touched has another stamp. `compare` then decides by the values.
+    """
+    try:
+        existing = native.read(folder)
+        same_source = existing.provenance.get("stamps") == wanted.provenance["stamps"]
+        if (
+            existing.provenance.get("recipe") != wanted.provenance["recipe"]
+            or not (same_source or compare)
+            or existing.metadata != wanted.metadata
+            or dict(existing.side_files) != wanted.side_files
+            or _constants(existing) != _constants(wanted)
+        ):
+            return False
+        arrays, differs = wanted.arrays(), DestinationError()
+        tensors = [
+            leaf.tensor if same_source else Expected(arrays[path].tensor, leaf.tensor, differs)
+            for path, leaf in existing.arrays().items()
+        ]
+        drain(tensors, budget_bytes, scratch_folder)
+    except TensorferryError:
+        return False
+    return True
+
+
+def _constants(checkpoint: Checkpoint) -> dict[Any, Any]:
+    arrays = checkpoint.arrays()
+    return {path: None if path in arrays else leaf for path, leaf in checkpoint.leaves.items()}
+
+
+def _describe(output: Output, inputs: list[Checkpoint], destination: Path, overwrite: bool) -> Result:
+    plan = output.plan
+    names = {leaf.tensor: name_of(path) for each in inputs for path, leaf in each.arrays().items()}
+    mapping = {
+        entry.name: {
+            "from": list(dict.fromkeys(names[source] for source in sources(entry.tensor) if source in names)),
+            "dtype": NAMES[entry.tensor.dtype],
+            "shape": list(entry.tensor.shape),
+            "file": output.file_names[entry.file],
+        }
+        for entry in plan.entries
+    }
+    obstacle = None
+    try:
+        if is_occupied(destination):
+            require_replaceable(destination, overwrite=overwrite)
+    except DestinationError as error:
+        obstacle = str(error)
+    largest_job = max((write.work_bytes for phase in plan.phases for write in phase.writes), default=0)
+    return {
+        "mapping": mapping,
+        "files": {name: file.size for name, file in zip(output.file_names, plan.files, strict=True)},
+        "side_files": list(output.checkpoint.side_files),
+        "read_bytes": plan.read_bytes,
+        "write_bytes": plan.write_bytes,
+        "scratch_bytes": plan.scratch_bytes,
+        "budget_bytes": plan.budget_bytes,
+        "peak_memory_bytes": _PROCESS_BYTES
+        + min(plan.budget_bytes, worker_count() * (plan.cache_bytes + 2 * largest_job)),
+        "obstacle": obstacle,
+    }
