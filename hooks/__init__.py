@@ -1,0 +1,5 @@
+"""Airflow hooks."""
+
+from tensorferry.hooks.accelerator_pool import AcceleratorPoolHook
+
+__all__ = ["AcceleratorPoolHook"]

@@ -1,0 +1,7 @@
+"""Airflow operators."""
+
+from tensorferry.operators.convert import ConvertCheckpointOperator
+from tensorferry.operators.export import ExportModelOperator
+from tensorferry.operators.save import SaveCheckpointOperator
+
+__all__ = ["ConvertCheckpointOperator", "ExportModelOperator", "SaveCheckpointOperator"]

@@ -1,0 +1,35 @@
+"""What Airflow reads to register the provider."""
+
+from typing import Any
+
+from tensorferry import __version__
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "tensorferry",
+        "name": "Tensorferry",
+        "description": "Save, convert and export JAX checkpoints.",
+        "versions": [__version__],
+        "operators": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.operators"]}],
+        "hooks": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.hooks"]}],
+        "connection-types": [
+            {
+                "connection-type": "accelerator_pool",
+                "hook-class-name": "tensorferry.hooks.AcceleratorPoolHook",
+                "hook-name": "Accelerator pool",
+                "ui-field-behaviour": {
+                    "hidden-fields": ["host", "schema", "login", "password", "port"],
+                    "relabeling": {},
+                    "placeholders": {"extra": '{"env": {"JAX_PLATFORMS": "cuda"}}'},
+                },
+                "conn-fields": {
+                    "python": {
+                        "label": "Python",
+                        "description": "An interpreter with Tensorferry installed. Default: the Airflow worker's.",
+                        "schema": {"type": ["string", "null"]},
+                    },
+                },
+            }
+        ],
+    }
