@@ -1,3 +1,5 @@
+import sys
+
 from tensorferry.cli import main
 
-main()
+sys.exit(main())

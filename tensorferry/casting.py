@@ -40,7 +40,7 @@ def recast(values: NDArray, dtype: DType, name: str, scale: float = 1.0, offset:
 
 
 def _widen(values: NDArray, work: DType) -> NDArray:
-    if values.dtype == BFLOAT16 and work == FLOAT32:  # several times faster than the ml_dtypes loop
+    if values.dtype == BFLOAT16 and work == FLOAT32:  # ml_dtypes 0.7 takes several times as long, both ways
         return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     return values.astype(work, copy=False)
 

@@ -4,6 +4,7 @@ NumPy's own transposing copy misses the cache on every element. Here each tile i
 small padded buffer; the padding keeps rows whose stride is a power of two from competing for the same cache sets.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -12,7 +13,7 @@ from tensorferry import boxes
 from tensorferry.dtypes import NDArray
 
 _TILE_ELEMENTS = 256 * 512  # stays in the L2 cache, and is worth a trip through the interpreter
-_ROW_ELEMENTS = 256
+_ROW_ELEMENTS = 512
 _PADDING_BYTES = 64
 _PLAIN_RUN_ELEMENTS = 16  # a shared innermost axis this long is copied well as it is
 
@@ -30,19 +31,23 @@ def copy_into(out: NDArray, source: NDArray) -> None:
         out[...] = source
         return
 
-    row = _leading_extents(out.shape, source_axes, _ROW_ELEMENTS)
-    across = [axis for axis in out_axes if axis not in row]
+    along, across = _divide_axes(out.shape, source_axes, out_axes)
+    row = _leading_extents(out.shape, along, _ROW_ELEMENTS)
     column = _leading_extents(out.shape, across, _TILE_ELEMENTS // math.prod(row.values()))
-    order = [*reversed(across), *reversed(row)]
+    order = [*reversed(across), *reversed(along)]
     out, source = out.transpose(order), source.transpose(order)
     tile = tuple((column | row).get(axis, 1) for axis in order)
     width = math.prod(row.values())
     padded = np.empty((math.prod(column.values()), width + _PADDING_BYTES // out.itemsize), out.dtype)
     buffer = padded[:, :width].reshape(tile)
-    for box in boxes.tiles(boxes.whole(out.shape), tile):
-        where = boxes.index(box)
-        part = buffer[boxes.index(box, box)]
-        part[...] = source[where]
+    cuts = [
+        [slice(start, start + step) for start in range(0, size, step)]
+        for size, step in zip(out.shape, tile, strict=True)
+    ]
+    for where in itertools.product(*cuts):
+        rows = source[where]
+        part = buffer if rows.shape == tile else buffer[tuple(map(slice, rows.shape))]
+        part[...] = rows
         out[where] = part
 
 
@@ -57,6 +62,19 @@ def contiguous(array: NDArray) -> NDArray:
 
 def _fastest_first(array: NDArray) -> list[int]:
     return sorted(range(array.ndim), key=lambda axis: abs(array.strides[axis]))
+
+
+def _divide_axes(shape: boxes.Shape, source_axes: list[int], out_axes: list[int]) -> tuple[list[int], list[int]]:
+    """The axes along a buffer row, and the rest. Each side takes its fastest free axis while its run is the shorter."""
+    along: list[int] = []
+    across: list[int] = []
+    while len(along) + len(across) < len(shape):
+        along_size, across_size = (math.prod(shape[axis] for axis in side) for side in (along, across))
+        side, preferred = (
+            (along, source_axes) if along_size <= min(across_size, _ROW_ELEMENTS - 1) else (across, out_axes)
+        )
+        side.append(next(axis for axis in preferred if axis not in along and axis not in across))
+    return along, across
 
 
 def _leading_extents(shape: boxes.Shape, axes: list[int], elements: int) -> dict[int, int]:

@@ -12,9 +12,11 @@ import numpy as np
 from tensorferry import boxes
 from tensorferry.boxes import Box
 from tensorferry.copying import copy_into
-from tensorferry.dtypes import NDArray
+from tensorferry.dtypes import NDArray, as_bytes
 from tensorferry.machine import allocate, worker_count
 from tensorferry.tensor import Need, Stored
+
+_MAX_SPARES = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +41,7 @@ class Runner:
         self._budget_bytes = budget_bytes
         self._advance = advance
         self._cache: dict[Need, NDArray] = {}
+        self._spares: deque[NDArray] = deque(maxlen=_MAX_SPARES)
 
     def fetch(self, tensor: Stored, box: Box) -> NDArray:
         """Stored values for a running job, from the cache where they are in it."""
@@ -84,11 +87,12 @@ class Runner:
                         if running and cached_bytes + size > room:
                             break
                         cached_bytes += size
-                        start(steps.popleft(), partial(self._load, step))
+                        start(steps.popleft(), partial(self._load, step, self._buffer(size)))
                     elif ready:
                         if running and cached_bytes + work_bytes + step.work_bytes > self._budget_bytes:
                             break
                         work_bytes += step.work_bytes
+                        self._trim_spares(self._budget_bytes - cached_bytes - work_bytes)
                         start(ready.popleft(), step.run)
                     else:
                         steps.popleft()
@@ -107,7 +111,8 @@ class Runner:
                     for chunk in step.chunks:
                         users[chunk] -= 1
                         if not users[chunk]:
-                            cached_bytes -= self._cache.pop(chunk).nbytes
+                            self._spares.append(as_bytes(self._cache.pop(chunk)))
+                            cached_bytes -= self._spares[-1].nbytes
                 else:
                     assert isinstance(result, list)
                     self._cache[step] = result.pop()  # the future must not keep the chunk alive
@@ -116,10 +121,23 @@ class Runner:
                         if not missing[job]:
                             ready.append(job)
 
+        self._spares.clear()
+
+    def _buffer(self, size: int) -> NDArray:
+        """Memory for a chunk. Reusing a dropped chunk's saves the kernel clearing new pages."""
+        while self._spares:
+            if (spare := self._spares.pop()).nbytes == size:
+                return spare
+        return allocate((size,), np.dtype(np.uint8))
+
+    def _trim_spares(self, room_bytes: int) -> None:
+        if sum(spare.nbytes for spare in self._spares) > room_bytes:
+            self._spares.clear()
+
     @staticmethod
-    def _load(need: Need) -> list[NDArray]:
+    def _load(need: Need, buffer: NDArray) -> list[NDArray]:
         tensor, chunk = need
-        out = allocate(boxes.shape_of(chunk), tensor.dtype)
+        out = buffer.view(tensor.dtype).reshape(boxes.shape_of(chunk))
         tensor.read_chunk(chunk, out)
         return [out]
 

@@ -6,14 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from tensorferry.dtypes import NDArray
+from tensorferry.machine import worker_count
 from tensorferry.parallel import Job, Runner
 from tensorferry.serializer import grouping, scratch
 from tensorferry.serializer.grouping import Plan, Write
 from tensorferry.tensor import Fetch, Tensor, evaluate, read_many
 from tensorferry.types import Progress
-
-PARALLEL_FILES = 16
-"""How many files to spread writes over. Writes to one file take turns in the kernel."""
 
 
 def execute(
@@ -60,4 +58,5 @@ def _spread(writes: list[Write]) -> list[Write]:
     """Take the files in turn, so that threads seldom meet in one. Writes that share chunks keep their order."""
     if any(write.chunks for write in writes):
         return writes
-    return sorted(writes, key=lambda write: (write.file // PARALLEL_FILES, write.offset))
+    workers = worker_count()
+    return sorted(writes, key=lambda write: (write.file // workers, write.offset))

@@ -8,8 +8,9 @@ import msgspec
 from tensorferry import boxes
 from tensorferry.checkpoint import Array, Checkpoint, Sharding, by_name
 from tensorferry.dtypes import NAMES, NDArray
+from tensorferry.machine import worker_count
 from tensorferry.serializer import grouping, header, manifest, orbax_index
-from tensorferry.serializer.executor import PARALLEL_FILES, execute
+from tensorferry.serializer.executor import execute
 from tensorferry.serializer.grouping import Plan, Write
 from tensorferry.storage import local
 from tensorferry.types import Progress
@@ -41,7 +42,9 @@ def prepare(
         if isinstance(leaf, Array)
     ]
     if max_file_bytes is None:
-        share = sum(tensor.nbytes for _, tensor in tensors) // PARALLEL_FILES
+        # Writes to one file take turns in the kernel, so each thread gets a file. More would only add flushes.
+        sizes = [tensor.nbytes for _, tensor in tensors]
+        share = sum(sizes) // worker_count() + max(sizes, default=0) // 2
         max_file_bytes = _MAX_FILE_BYTES if plain_file else min(max(share, _MIN_FILE_BYTES), _MAX_FILE_BYTES)
     orbax_names = None if plain_file else orbax_index.storage_names(list(leaves))
     plan = grouping.plan(tensors, budget_bytes=budget_bytes, max_file_bytes=max_file_bytes)
@@ -87,8 +90,10 @@ def _write_data(plan: Plan, paths: list[Path], scratch_folder: Path | None, prog
                 found = manifest.block_checksums(array, entry.block)
                 sums[first : first + len(found)] = found
         local.write_range(paths[write.file], arrays, write.offset, write.nbytes)
+        wrote(paths[write.file], write.nbytes)
 
-    execute(plan, put, scratch_folder, progress)
+    with local.flushing() as wrote:
+        execute(plan, put, scratch_folder, progress)
     return sums
 
 

@@ -9,7 +9,6 @@ import importlib
 import json
 import logging
 import os
-import signal
 import sys
 import time
 import traceback
@@ -18,7 +17,8 @@ from typing import Any, TextIO
 import msgspec
 
 from tensorferry.errors import StageError, TensorferryError
-from tensorferry.stages.requests import Request
+from tensorferry.process import single_threaded_blas, unwind_on_sigterm
+from tensorferry.stages.requests import ConvertRequest, Request
 
 _PROGRESS_INTERVAL_S = 2.0
 
@@ -44,11 +44,13 @@ class _Events:
 def main() -> int:
     events = _Events(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes the unfinished write
+    unwind_on_sigterm()
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
     try:
         job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
         sys.path += [entry for entry in job.python_path if entry not in sys.path]
+        if isinstance(job.request, ConvertRequest):
+            single_threaded_blas()
         stage = importlib.import_module(f"tensorferry.stages.{job.request.__struct_config__.tag}")
         events.send(result=stage.run(job.request, events.progress))
     except Exception as error:

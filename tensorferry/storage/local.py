@@ -7,7 +7,9 @@ import ctypes
 import os
 import re
 import shutil
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,12 +18,13 @@ from urllib.parse import unquote, urlsplit
 from tensorferry.dtypes import NDArray, as_bytes
 from tensorferry.errors import CorruptCheckpointError, RequestError, StorageError
 from tensorferry.types import PathLike
-from tensorferry.units import format_size
+from tensorferry.units import MiB, format_size
 
 libc = ctypes.CDLL(None, use_errno=True)
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
 _SYNC_FILE_RANGE_WRITE = 2
+_FLUSH_BYTES = 32 * MiB
 
 
 def local_path(path: PathLike) -> Path:
@@ -157,6 +160,29 @@ def sync(path: Path) -> None:
     """Flush a file or a folder to the disk."""
     with _descriptor(path, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
+
+
+@contextmanager
+def flushing() -> Iterator[Callable[[Path, int], None]]:
+    """Keep the device's own cache draining during a long write. Report each write's file and size to the callback.
+
+    Starting writeback hands data to the device but does not make it durable, which on a virtual disk is most of the
+    work. Left to the final fsync, none of it would overlap with reading and converting.
+    """
+    lock, unflushed_bytes = threading.Lock(), 0
+    with ThreadPoolExecutor(1, thread_name_prefix="tensorferry-flush") as pool:
+        last: Future[None] = pool.submit(lambda: None)
+
+        def wrote(path: Path, nbytes: int) -> None:
+            nonlocal last, unflushed_bytes
+            with lock:
+                unflushed_bytes += nbytes
+                if unflushed_bytes >= _FLUSH_BYTES and last.done():
+                    last.result()  # the kernel reports a lost write only once
+                    last, unflushed_bytes = pool.submit(sync, path), 0
+
+        yield wrote
+        last.result()
 
 
 def existing_parent(path: Path) -> Path:
