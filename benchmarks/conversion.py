@@ -18,19 +18,24 @@ LARGE, PLANNING = "llama3.2-3b", "planning"
 
 
 def run(module: str, *arguments: object) -> dict:
-    """Run a module in a fresh process. Returns its output, its peak resident memory and the bytes that it read."""
+    """Run a module in a fresh process. Returns its output, its peak resident memory and the bytes that it moved."""
     env = os.environ | OFFLINE | {"JAX_PLATFORMS": "cpu"}
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             [sys.executable, "-m", module, *map(str, arguments)], env=env, stdout=output, stderr=log
         )
         os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-        read_bytes = int(Path(f"/proc/{process.pid}/io").read_text().split()[1])
+        counters = Path(f"/proc/{process.pid}/io").read_text().split()
         _, process.returncode, usage = os.wait4(process.pid, 0)
         output.seek(0), log.seek(0)
         if process.returncode:
             sys.exit(log.read().decode())
-        return {"output": output.read(), "peak_bytes": usage.ru_maxrss * 1024, "read_bytes": read_bytes}
+        return {
+            "output": output.read(),
+            "peak_bytes": usage.ru_maxrss * 1024,
+            "read_bytes": int(counters[1]),
+            "written_bytes": int(counters[3]),
+        }
 
 
 def digests(path: Path) -> dict[str, str]:
@@ -57,8 +62,9 @@ def compare(model: str, to: str, source: Path, base: Path, folder: Path, rounds:
     if digests(outputs[names[0]]) != digests(outputs[names[1]]):
         sys.exit(f"The two conversions of {model} to {to} differ.")
     if model == LARGE:
-        # Each byte of scratch is read back once, and together the spilled arrays are no larger than the output.
-        usage[BOUNDED]["all_reads"] = usage[BOUNDED]["read_bytes"] / (size_of(source) + size_of(outputs[BOUNDED]))
+        # What is written beyond the output is scratch, and that is read back once.
+        scratch_bytes = usage[BOUNDED]["written_bytes"] - size_of(outputs[BOUNDED])
+        usage[BOUNDED]["source_reads"] = (usage[BOUNDED]["read_bytes"] - scratch_bytes) / size_of(source)
     notes = {
         name: f"peak {each['peak_bytes'] / 1e6:.0f} MB, read {each['read_bytes'] / 1e9:.2f} GB"
         for name, each in usage.items()
@@ -93,7 +99,7 @@ def measure(model: str, folder: Path, rounds: int) -> list[tuple]:
             goals += [
                 (f"256MB to {to}, peak MB", usage[BOUNDED]["peak_bytes"] / 1e6, "<=", 506),
                 (f"256MB to {to}, time over unconstrained", medians[BOUNDED] / medians[OURS], "<=", 2),
-                (f"256MB to {to}, reads over source plus scratch", usage[BOUNDED]["all_reads"], "<=", 1.05),
+                (f"256MB to {to}, reads of each source byte", usage[BOUNDED]["source_reads"], "<=", 1.05),
             ]
     return goals
 

@@ -41,9 +41,9 @@ def report(title: str, seconds: dict[str, list[float]], notes: dict[str, str] | 
     ours = next(iter(medians.values()))
     print(f"\n{title}")
     for name, times in seconds.items():
-        spread = f"({min(times):.3f} to {max(times):.3f})"
+        spread, note = f"({min(times):.3f} to {max(times):.3f})", (notes or {}).get(name, "")
         print(
-            f"  {name:28}{medians[name]:8.3f} s  {spread:20}{medians[name] / ours:7.2f}x  {(notes or {}).get(name, '')}",
+            f"  {name:28}{medians[name]:8.3f} s  {spread:20}{medians[name] / ours:7.2f}x  {note}",
             flush=True,
         )
     return medians

@@ -121,7 +121,7 @@ def merge(tensors: Tensors, updates: dict[str, Update]) -> Tensors:
     return merged
 
 
-def to_peft(updates: dict[str, Update], base_name: str) -> tuple[Tensors, dict[str, bytes]]:
+def to_peft(updates: dict[str, Update], base_name: str, layer_count: int) -> tuple[Tensors, dict[str, bytes]]:
     modules = {name.removesuffix(".weight"): update for name, update in updates.items()}
     tensors = {}
     for module, update in modules.items():
@@ -138,7 +138,7 @@ def to_peft(updates: dict[str, Update], base_name: str) -> tuple[Tensors, dict[s
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": sorted(short_names),
+        "target_modules": sorted(short_names if len(modules) == len(short_names) * layer_count else modules),
         "rank_pattern": {module: u.rank for module, u in modules.items() if u.rank != usual.rank},
         "alpha_pattern": {module: u.alpha for module, u in modules.items() if u.alpha != usual.alpha},
     }

@@ -132,7 +132,7 @@ class _Translator:
             "quantization_config"
         )
         if is_plain and config.family in families.TABLES["maxtext"]:
-            found = huggingface.normalise(weights.tensors, config, Report())
+            found = huggingface.normalise(weights.tensors, config, Report(checks=self.report.checks))
             self._mapper("maxtext").check_huggingface(found, allow_extra=True)
         return weights.tensors
 
@@ -147,7 +147,9 @@ class _Translator:
 
     def _peft(self) -> Translation:
         updates = self._updates(self.options.adapter or self.source)
-        tensors, files = lora.to_peft(updates, re.sub(r"^hf://(.*)@.*", r"\1", self.base.origin))
+        tensors, files = lora.to_peft(
+            updates, re.sub(r"^hf://(.*)@.*", r"\1", self.base.origin), self.base.config.size("layers")
+        )
         leaves = trees.wrap("huggingface", {n: cast(t, self.options.dtype, n) for n, t in tensors.items()})
         return Translation(Checkpoint(leaves, side_files=files), plain_file=lora.PEFT_WEIGHTS, report=self.report)
 

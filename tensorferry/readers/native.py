@@ -27,6 +27,13 @@ def read(folder: Path) -> Checkpoint:
         raise CorruptCheckpointError(f"{folder / CHECKSUMS} is damaged or truncated: it has the wrong length.")
 
     files = [File(inside(folder, each.name)) for each in described.files]
+    for file, expected, header_sum in zip(files, described.files, sums[1:], strict=False):
+        if file.size > expected.size or manifest.checksum(file.read(0, expected.header_size)) != header_sum:
+            raise CorruptCheckpointError(
+                f"{file.path} is not as it was written: its size or the checksum of its header differs. "
+                f"If another program replaced it on purpose, delete {MANIFEST} from the folder."
+            )
+
     leaves: Leaves = {}
     try:
         for record in described.leaves:
@@ -40,12 +47,6 @@ def read(folder: Path) -> Checkpoint:
             leaves[record.path] = Array(tensor, record.kind, sharding, record.key_impl)
     except LookupError as error:
         raise CorruptCheckpointError(f"{folder / MANIFEST} refers to something unknown: {error}.") from None
-    for file, expected, header_sum in zip(files, described.files, sums[1:], strict=False):
-        if file.size != expected.size or manifest.checksum(file.read(0, expected.header_size)) != header_sum:
-            raise CorruptCheckpointError(
-                f"{file.path} is not as it was written: its size or the checksum of its header differs. "
-                f"If another program replaced it on purpose, delete {MANIFEST} from the folder."
-            )
 
     side_sums: dict[str, int | None] = dict(zip(described.side_files, sums[1 + len(files) :], strict=False))
     # A Hugging Face folder's config and tokenizer are the user's to edit, add and remove.

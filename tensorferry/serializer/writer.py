@@ -74,8 +74,7 @@ def write(output: Output, folder: Path, scratch_folder: Path | None = None, prog
     if output.orbax_names is not None or len(paths) > 1:
         weight_map = {entry.name: output.file_names[entry.file] for entry in plan.entries}
         files[header.INDEX] = header.encode_index(weight_map, plan.write_bytes)
-    for name, data in files.items():
-        local.create(local.inside(folder, name), data)
+    local.create_files(folder, files)
 
 
 def _write_data(plan: Plan, paths: list[Path], scratch_folder: Path | None, progress: Progress | None) -> list[int]:

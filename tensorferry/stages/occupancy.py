@@ -38,12 +38,8 @@ def require_replaceable(path: Path, *, overwrite: bool) -> None:
 
 
 def is_step(path: Path) -> bool:
-    """Whether `path` is a folder of items."""
-    if not path.is_dir() or locate.format_of(path):
-        return False
-    return (path / orbax_index.STEP_METADATA).exists() or any(
-        locate.step_number(path / n) is None for n in locate.items(path)
-    )
+    """Whether `path` is one checkpoint made of items. A folder that merely holds several checkpoints is not."""
+    return (path / orbax_index.STEP_METADATA).exists() and not locate.format_of(path)
 
 
 def _foreign(folder: Path) -> list[Path]:

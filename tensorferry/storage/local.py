@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -135,13 +135,21 @@ def write_at(descriptor: int, arrays: Sequence[NDArray], offset: int) -> None:
 
 def create(path: Path, data: bytes, size: int | None = None) -> None:
     """Make a file that starts with `data`, and is `size` bytes long if that is given."""
-    path.parent.mkdir(exist_ok=True)
     with _descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
         with open(descriptor, "wb", closefd=False) as file:
             file.write(data)
         if size is not None:
             os.ftruncate(descriptor, size)
         _start_writeback(descriptor, 0, len(data))
+
+
+def create_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Subfolders are made as needed, but never `folder`: if that has been removed, so has the data."""
+    for name, data in files.items():
+        path = inside(folder, name)
+        for parent in reversed(path.relative_to(folder).parents[:-1]):
+            (folder / parent).mkdir(exist_ok=True)
+        create(path, data)
 
 
 def write_range(path: Path, arrays: Sequence[NDArray], offset: int, length: int) -> None:
