@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 import msgspec
 
-from tensorferry.errors import MappingError, RequestError, suggestion
+from tensorferry.errors import MappingError, RequestError, UsageError, suggestion
 from tensorferry.tensor import Tensor
 from tensorferry.types import TensorKind
 
@@ -91,6 +91,8 @@ class Checkpoint:
     provenance: dict[str, Any] = field(default_factory=dict)
     side_files: Mapping[str, bytes] = field(default_factory=dict)
     """Files that travel with the tensors, by relative path. A reader may load them lazily."""
+    other_items: Sequence[str] = ()
+    """The folders beside this item in its step."""
     stamp: str = ""
     """Differs whenever the stored content differs."""
 
@@ -101,6 +103,8 @@ class Checkpoint:
         """Keep the leaves whose name, or a parent of it, equals or glob-matches one of `patterns`."""
         if not patterns:
             return self
+        if not all(isinstance(pattern, str) for pattern in patterns):
+            raise UsageError(f"select takes names or globs, not {patterns!r}.")
         matchers = {p: re.compile(rf"{re.escape(p.strip('/'))}\Z|{fnmatch.translate(p.strip('/'))}") for p in patterns}
         unused = set(patterns)
         kept = {}
@@ -123,18 +127,27 @@ class Checkpoint:
         unused = set(rules)
         renamed: Leaves = {}
         for path, leaf in self.leaves.items():
-            new_path = path
-            for depth in range(len(path), -1, -1):
-                if (old := name_of(path[:depth])) in rules:
-                    unused.discard(old)
-                    new_path = rules[old] + path[depth:]
-                    break
+            new_path, name = path, name_of(path)
+            # A parent ends at a slash, or at a dot as in Hugging Face's names.
+            ends = [len(name), *(match.start() for match in reversed(list(re.finditer("[./]", name)))), 0]
+            if (old := next((name[:end] for end in ends if name[:end] in rules), None)) is not None:
+                unused.discard(old)
+                new_path = _with_new_parent(path, old, rules[old])
             if renamed.setdefault(new_path, leaf) is not leaf:
                 raise MappingError(f"After renaming, two leaves are named {name_of(new_path)!r}.")
         if unused:
             old = min(unused)
             raise RequestError(f"rename {old!r} matches nothing in {self.uri}. {suggestion(old, by_name(self.leaves))}")
         return replace(self, leaves=_as_valid_tree(renamed))
+
+
+def _with_new_parent(path: TreePath, old: str, new: tuple[str, ...]) -> TreePath:
+    depth = next(depth for depth in range(len(path) + 1) if len(name_of(path[:depth])) >= len(old))
+    rest = name_of(path[:depth])[len(old) :]  # what is left of a key that `old` ends inside
+    if not rest:
+        return (*new, *path[depth:])
+    joined = (*new[:-1], new[-1] + rest) if new and rest[0] == "." else (*new, rest[1:])
+    return (*joined, *path[depth:])
 
 
 def _as_valid_tree(leaves: Leaves) -> Leaves:

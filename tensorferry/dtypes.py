@@ -57,7 +57,7 @@ def parse_dtype(text: str) -> DType:
 
 def parse_floating_dtype(text: str) -> DType:
     dtype = parse_dtype(text)
-    if dtype not in FLOATING:
+    if dtype not in FLOATING or dtype == BY_NAME["float8_e8m0fnu"]:  # that one has neither a sign nor a zero
         raise UsageError(f"dtype casts floating tensors, so it must be a floating type such as bfloat16, not {text!r}.")
     return dtype
 

@@ -56,6 +56,9 @@ def conversion(result: Result) -> str:
             "Peak memory": "peak_memory_bytes",
         }
         lines += [f"{label}: {format_size(plan[key])}" for label, key in amounts.items()]
+        lines += ["Tied weights and cropped padding are checked only when the data is read."] * bool(
+            plan["data_checks"]
+        )
         lines += filter(None, [plan["obstacle"]])
         headline = f"Would write {size}, to load from"
     else:

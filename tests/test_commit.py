@@ -13,7 +13,7 @@ import pytest
 import tensorferry
 from tensorferry import DestinationError, StorageError
 from tensorferry.storage import commit
-from tests.support import python_command, read_orbax, read_safetensors, snapshot
+from tests.support import python_command, read_orbax, read_safetensors, snapshot, write_safetensors
 
 
 def tree(value):
@@ -71,12 +71,31 @@ def several_steps(folder):
         tensorferry.save(folder, tree(step), step=step)
 
 
+def one_step(folder):
+    tensorferry.save(folder, tree(1), step=1)
+
+
+def model_and_code(folder):
+    write_safetensors(folder, tree(1), {})
+    (folder / "modeling_mine.py").write_text("mine")
+
+
 def a_file(path):
     path.write_text("mine")
 
 
 @pytest.mark.parametrize(
-    "fill", [other_files, only_a_config, checkpoint_and_notes, checkpoint_and_data_folder, several_steps, a_file]
+    "fill",
+    [
+        other_files,
+        only_a_config,
+        checkpoint_and_notes,
+        checkpoint_and_data_folder,
+        several_steps,
+        one_step,
+        model_and_code,
+        a_file,
+    ],
 )
 def test_overwrite_never_removes_anything_but_one_checkpoint(tmp_path, fill):
     fill(tmp_path / "c")

@@ -348,3 +348,58 @@ def test_convert_and_inspect_import_neither_jax_nor_orbax(tmp_path, llama, weigh
         print(sorted({"jax", "orbax", "airflow", "torch"} & set(sys.modules)))
     """
     assert run_python(code, tmp_path / "imported", tmp_path / "out", llama) == "[]\n"
+
+
+def test_an_import_remembers_its_lane_order_whatever_a_later_base_says(tmp_path, llama):
+    llama3 = edited_base(llama, tmp_path / "llama3", rope_scaling={"rope_type": "llama3"})
+    tensorferry.convert(llama, tmp_path / "a", to="maxtext", base=llama3)
+    tensorferry.convert(tmp_path / "a", tmp_path / "b", to="huggingface", base=llama)
+    assert_same_tensors(read_safetensors(tmp_path / "b"), read_safetensors(llama), 1e-6)
+    with pytest.raises(RequestError, match="imported with interleaved"):
+        tensorferry.convert(tmp_path / "a", tmp_path / "c", to="maxtext-unscanned", rope_order="split")
+
+
+def test_rounding_after_a_rescale_is_reported(tmp_path, llama):
+    assert not tensorferry.convert(llama, tmp_path / "a", to="maxtext")["notes"]
+    assert "rounded to bfloat16" in tensorferry.convert(llama, tmp_path / "b", to="maxtext", dtype="bf16")["notes"][0]
+
+
+def test_restacking_an_unknown_family_is_refused(tmp_path, weights):
+    weights["decoder"]["moe_layers"] = {"w": np.ones((2, 3))}
+    tensorferry.save(tmp_path / "c", weights)
+    with pytest.raises(MappingError, match="No rule covers 'decoder/moe_layers/w'"):
+        tensorferry.convert(tmp_path / "c", tmp_path / "out", to="maxtext")
+
+
+@pytest.mark.parametrize("to", [None, "huggingface"])
+def test_a_base_of_another_family(tmp_path, llama, to):
+    with pytest.raises(MappingError, match="is a llama model, but the base is a gpt2"):
+        tensorferry.convert(llama, tmp_path / "out", to=to, base=edited_base(llama, tmp_path / "b", model_type="gpt2"))
+
+
+def test_overwrite_spares_a_training_run_and_the_base_but_not_an_earlier_conversion(tmp_path, llama, weights):
+    tensorferry.save(tmp_path / "run", weights, step=5000, item="items")
+    with pytest.raises(DestinationError, match="holds '5000'"):
+        tensorferry.convert(llama, tmp_path / "run", to="maxtext", overwrite=True)
+    with pytest.raises(DestinationError, match="holds the base"):
+        tensorferry.convert(tmp_path / "run", llama, to="huggingface", base=llama, overwrite=True)
+    tensorferry.convert(llama, tmp_path / "imported", to="tunix", overwrite=True)
+    assert tensorferry.inspect(tmp_path / "imported")["item"] == "model_params"
+
+
+def test_dotted_names_have_parents_to_rename(tmp_path, llama):
+    renames = {"model": "transformer", "model.layers.1": "last/block", "lm_head": ""}
+    tensorferry.convert(llama, tmp_path / "out", select=["lm_*", "*.norm.*", "*.1.input*"], rename=renames)
+    assert read_safetensors(tmp_path / "out").keys() == {
+        "transformer.norm.weight",
+        "last/block.input_layernorm.weight",
+        "weight",
+    }
+
+
+def test_a_headless_model_and_a_folder_named_like_a_step(tmp_path, llama):
+    tensors = {
+        name.removeprefix("model."): w for name, w in read_safetensors(llama).items() if name != "lm_head.weight"
+    }
+    source = write_safetensors(tmp_path / "Instruct_2507", tensors, read_config(llama) | {"tie_word_embeddings": True})
+    assert tensorferry.convert(source, tmp_path / "out", to="tunix")["step"] == 0

@@ -128,3 +128,19 @@ def test_another_program_needs_overwrite(tmp_path, source):
         export(2)
     export(2, overwrite=True)
     assert tensorferry.load_exported(tmp_path / "b")(np.zeros((1, 512), "f4"))[0, 0] == 2
+
+
+def test_the_callers_mesh_does_not_reach_the_program(tmp_path, source):
+    with jax.set_mesh(Mesh(np.array(jax.devices()), ("x",))):
+        tensorferry.export(source, tmp_path / "b", function=linear, inputs=["f32[b, 512]"])
+    np.testing.assert_allclose(tensorferry.load_exported(tmp_path / "b")(np.eye(1, 512, dtype="f4")), W[:1], rtol=1e-6)
+
+
+def test_integers_are_never_wrapped(tmp_path):
+    tensorferry.save(tmp_path / "c", {"tokens_seen": np.int64(2**40), "table": np.array([2**40])})
+    options = {"function": lambda tree, x: x + 1, "inputs": ["int32[n]"]}
+    with pytest.raises(tensorferry.MappingError, match="'table' is int64"):
+        tensorferry.export(tmp_path / "c", tmp_path / "b", **options)
+    tensorferry.export(tmp_path / "c", tmp_path / "b", **options, select="tokens_seen")
+    with pytest.raises(tensorferry.MappingError, match="int32 cannot hold"):
+        tensorferry.load_exported(tmp_path / "b")(np.array([2**40]))

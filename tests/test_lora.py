@@ -5,7 +5,7 @@ import pytest
 
 import tensorferry
 from tensorferry import MappingError, RequestError
-from tests.support import assert_same_tensors, logits, read_safetensors
+from tests.support import assert_same_tensors, edited_base, logits, read_safetensors
 
 
 @pytest.mark.parametrize("source", ["hf", "tunix", "maxtext-scanned"])
@@ -111,3 +111,37 @@ def test_a_scanned_maxtext_adapter_is_merged_in_maxtexts_lanes_and_scale(tmp_pat
     assert_same_tensors(read_safetensors(tmp_path / "out"), read_safetensors(tmp_path / "expected"), 1e-6)
     tensorferry.convert(tmp_path / "adapter", tmp_path / "peft", to="peft", base=base)
     np.testing.assert_allclose(logits(base, tmp_path / "peft"), logits(tmp_path / "expected"), atol=1e-4)
+
+
+def test_a_changed_adapter_config_is_a_changed_request(tmp_path, llama):
+    adapter = peft_adapter(llama, tmp_path / "adapter")
+    tensorferry.convert(llama, tmp_path / "out", to="huggingface", lora=adapter)
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    (adapter / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 1}))
+    tensorferry.convert(llama, tmp_path / "out", to="huggingface", lora=adapter, overwrite=True)
+    np.testing.assert_allclose(logits(tmp_path / "out"), logits(llama, adapter), atol=1e-4)
+
+
+def test_a_peft_folder_stays_one_and_must_fit_its_base(tmp_path, llama):
+    adapter = peft_adapter(llama, tmp_path / "adapter")
+    tensorferry.convert(adapter, tmp_path / "wide", dtype="float64")
+    np.testing.assert_allclose(logits(llama, tmp_path / "wide"), logits(llama, adapter), atol=1e-5)
+    with pytest.raises(MappingError, match="do not fit"):
+        tensorferry.convert(
+            adapter, tmp_path / "out", to="peft", base=edited_base(llama, tmp_path / "b", intermediate_size=9)
+        )
+
+
+def test_a_quantised_model_takes_no_adapter(tmp_path, llama):
+    adapter = peft_adapter(llama, tmp_path / "adapter")
+    edited_base(llama, llama, quantization_config={"quant_method": "fp8"})
+    with pytest.raises(MappingError, match="Dequantise"):
+        tensorferry.convert(llama, tmp_path / "out", to="huggingface", lora=adapter)
+
+
+def test_weights_trained_beside_an_adapter_are_reported(tmp_path, models):
+    tree = tensorferry.load(models / "qwen3/tunix-lora") | {"final_norm": {"w": {"value": np.ones(28)}}}
+    tensorferry.save(tmp_path / "run", tree, step=1, item="model_params")
+    tensorferry.save(tmp_path / "run", {"count": 1}, step=1, item="optimizer_state")
+    result = tensorferry.convert(tmp_path / "run", tmp_path / "out", to="peft", base=models / "qwen3/hf", lora_alpha=8)
+    assert result["left_out"] == ["final_norm/w", "the step's optimizer_state"]

@@ -276,3 +276,28 @@ def test_more_tensors_than_one_system_call_or_index_node_takes(tmp_path):
     assert len(store.list().result()) == 9000
     assert store.read("t4999/0").result().value == tree["t4999"].tobytes()
     assert json.loads((tmp_path / "c/model.safetensors.index.json").read_text())["weight_map"].keys() == tree.keys()
+
+
+def test_folders_that_only_look_like_steps(tmp_path):
+    tensorferry.save(tmp_path, {"n": 400}, step=400)
+    tensorferry.save(tmp_path / "best_500", {"n": 500})
+    (tmp_path / "eval_400").mkdir()
+    (tmp_path / "eval_400/scores.json").write_text("{}")
+    assert tensorferry.load(tmp_path) == {"n": 400}
+
+
+def test_a_replaced_item_takes_its_metadata_with_it(tmp_path):
+    tensorferry.save(tmp_path, [1], step=1, metadata={"alpha": 8})
+    tensorferry.save(tmp_path, [1], step=1, item="other", metadata={"run": "a"})
+    tensorferry.save(tmp_path, [2], step=1, overwrite=True)
+    assert tensorferry.inspect(tmp_path)["metadata"] == {"run": "a"}
+
+
+def test_like_from_eval_shape_under_a_mesh(tmp_path):
+    tensorferry.save(tmp_path / "c", {"w": jnp.arange(8.0)})
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        like = jax.eval_shape(lambda: {"w": jnp.zeros(8, out_sharding=P("x"))})
+        loaded = tensorferry.load(tmp_path / "c", like)["w"]
+        tensorferry.save(tmp_path / "again", [loaded, jnp.ones(2)])
+        assert tensorferry.load(tmp_path / "again")[0].sharding == loaded.sharding
+    assert loaded.sharding.spec == P("x") and loaded.tolist() == list(range(8))

@@ -86,11 +86,7 @@ class Base:
             sizes[NAMES[tensor.dtype]] += tensor.nbytes * (tensor.dtype in FLOATING)
         dtype = max(sizes, key=sizes.__getitem__, default=None)
         document = self.config.document
-        updated = (
-            _with_dtype(document, dtype)
-            if dtype in _CONFIG_DTYPES and "quantization_config" not in document
-            else document
-        )
+        updated = _with_dtype(document, dtype) if dtype in _CONFIG_DTYPES and not self.config.is_quantised else document
         # transformers cannot read a config that an editor has given a byte-order mark.
         if updated == document and self.files[CONFIG].startswith(b"{"):
             return dict(self.files)

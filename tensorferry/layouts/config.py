@@ -52,6 +52,14 @@ class ModelConfig:
     def family(self) -> str:
         return "gemma3_text" if self.is_multimodal else str(self.document.get("model_type"))
 
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.document.get("quantization_config"))
+
+    def require_unquantised(self, action: str) -> None:
+        if self.is_quantised:
+            raise MappingError(f"config.json describes a quantised model. Dequantise it before {action}.")
+
     def get(self, key: str) -> Any:
         text = self.document["text_config"] if self.is_multimodal else self.document
         value = text.get(key)

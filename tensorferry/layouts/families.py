@@ -1,11 +1,13 @@
 """Choose the table for a layout and a model family, or take the user's."""
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from tensorferry import documents
-from tensorferry.errors import MappingError, RequestError
+from tensorferry.errors import MappingError, RequestError, listing
 from tensorferry.layouts import maxtext, tunix
 from tensorferry.layouts.table import Table
 from tensorferry.storage.local import local_path
@@ -38,3 +40,14 @@ def table_for(layout: str, family: str, custom: Table | None) -> Table:
     replaced = {rule.huggingface for rule in custom.rules}
     inherited = [rule for rule in known[family].rules if rule.huggingface not in replaced]
     return msgspec.structs.replace(known[family], rules=(*inherited, *custom.rules), sizes=custom.sizes)
+
+
+def require_known_names(layout: str, names: Iterable[str]) -> None:
+    """With no config to say what a model is, its tensors must at least be those of one known family."""
+    found = {re.sub(r"(?<=layers_)\d+", "0", name) for name in names}
+    unknown = []
+    for table in TABLES[layout].values():
+        known = {rule.name.format(layer=0, block=0, phase=phase) for rule in table.rules for phase in table.cycle}
+        unknown.append(sorted(found - known))
+    if fewest := min(unknown, key=len):
+        raise MappingError(f"No rule covers {listing(fewest)}. The known families are: {', '.join(TABLES[layout])}.")

@@ -2,14 +2,17 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from tensorferry import documents
+from tensorferry.boxes import Shape
 from tensorferry.checkpoint import Checkpoint, name_of
 from tensorferry.derived import LowRankSum, Rearranged, Taken, cast
+from tensorferry.dtypes import FLOATING
 from tensorferry.errors import MappingError, RequestError, listing
 from tensorferry.layouts.axes import Axes
 from tensorferry.layouts.mapping import Tensors, require_shape
@@ -69,10 +72,13 @@ def from_peft(adapter: Checkpoint, alpha: float | None) -> dict[str, Update]:
         raise MappingError(f"{where} uses {listing(unsupported or [config.peft_type])}. Only plain LoRA can be merged.")
     alpha = _alpha(config.lora_alpha, alpha, adapter)
     tensors = {name_of(path): leaf.tensor for path, leaf in adapter.arrays().items()}
+    try:
+        patterns = [(re.compile(rf"(.*\.)?({text})"), value) for text, value in (config.alpha_pattern or {}).items()]
+    except re.error as error:
+        raise RequestError(f"{where} has an alpha_pattern that is not a regular expression: {error}.") from None
     updates = {}
     for module, (down, up) in _pairs(tensors, _PEFT_NAME).items():
-        patterns = (config.alpha_pattern or {}).items()
-        own = next((value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)), alpha)
+        own = next((value for pattern, value in patterns if pattern.fullmatch(module)), alpha)
         updates[f"{module}.weight"] = Update(down, up, own * math.sqrt(down.shape[0]) if config.use_rslora else own)
     return updates
 
@@ -102,21 +108,26 @@ def from_qwix(
     return updates
 
 
+def require_fit(shapes: Mapping[str, Shape], updates: dict[str, Update]) -> None:
+    if unknown := [name for name in updates if name not in shapes]:
+        raise MappingError(f"The adapter changes {listing(unknown)}, which the model does not have.")
+    for name, update in updates.items():
+        up, down = update.up.shape, update.down.shape
+        if up[1:] != down[:1] or (*up[:1], *down[1:]) != shapes[name] or len(down) != 2:
+            raise MappingError(
+                f"The adapter's factors {up} and {down} do not fit {name!r}, whose shape is {shapes[name]}. "
+                "Was it trained on this model?"
+            )
+
+
 def merge(tensors: Tensors, updates: dict[str, Update]) -> Tensors:
     """The merged tensors are float32 or wider, so that the caller rounds them only once."""
-    if unknown := [name for name in updates if name not in tensors]:
-        raise MappingError(f"The adapter changes {listing(unknown)}, which the model does not have.")
+    require_fit({name: tensor.shape for name, tensor in tensors.items()}, updates)
     merged = dict(tensors)
     for name, update in updates.items():
         weight = tensors[name]
-        if (update.up.shape, update.down.shape) != (
-            (weight.shape[0], update.rank),
-            (update.rank, *weight.shape[1:2]),
-        ) or len(weight.shape) != 2:
-            raise MappingError(
-                f"The adapter's factors {update.up.shape} and {update.down.shape} do not fit {name!r}, whose shape is "
-                f"{weight.shape}. Was it trained on this model?"
-            )
+        if weight.dtype not in FLOATING or weight.dtype.itemsize < 2:
+            raise MappingError(f"Tensor {name!r} is {weight.dtype}. Dequantise the model before merging an adapter.")
         merged[name] = LowRankSum(weight, update.up, update.down, update.alpha / update.rank, name)
     return merged
 

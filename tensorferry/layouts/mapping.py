@@ -1,5 +1,6 @@
 """Apply a table in either direction. Every name and shape is checked against the config first."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -28,19 +29,10 @@ class Mapper:
     """The size that the user asked the result to have."""
     report: Report
 
-    def check_huggingface(self, tensors: Tensors, *, allow_extra: bool = False) -> None:
-        shapes = {move.huggingface: move.axes.input_shape for group in self.moves.values() for move in group}
-        # A surplus layer is never allowed: transformers would run the model without it.
-        layers = {name.split(".")[2] for name in shapes if name.startswith("model.layers.")}
-        surplus = {n for n in tensors if n.startswith("model.layers.") and n.split(".")[2] not in layers}
-        _require_names(tensors.keys() & shapes.keys() | surplus if allow_extra else tensors, shapes)
-        for name, shape in shapes.items():
-            require_shape(name, tensors[name], shape)
-
     def from_huggingface(self, tensors: Tensors, dtypes: Mapping[str, DType]) -> Tensors:
         """`dtypes` gives the result's dtype for each Hugging Face name."""
-        self.check_huggingface(tensors)
-        result = {}
+        require_tensors(tensors, huggingface_shapes(self.moves))
+        result, rounded = {}, None
         for name, group in self.moves.items():
             parts = []
             for move in group:
@@ -48,7 +40,14 @@ class Mapper:
                 if _VOCAB in axes.before:
                     tensor, axes = self._pad_vocabulary(move.huggingface, tensor, axes)
                 parts.append(_with_values(axes.apply(tensor), dtypes[move.huggingface], name, move.scale, move.offset))
+                if parts[-1].dtype.itemsize < 4 and (move.offset or math.frexp(move.scale)[0] != 0.5):
+                    rounded = NAMES[parts[-1].dtype]
             result[name] = parts[0] if group[0].stack_axis is None else stack(name, parts, group[0].stack_axis)
+        if rounded:
+            self.report.notes.append(
+                f"This layout rescales some weights, which were then rounded to {rounded}. For a conversion that can "
+                "be undone exactly, use --dtype float32."
+            )
         return result
 
     def to_huggingface(self, tensors: Tensors) -> Tensors:
@@ -102,6 +101,16 @@ class Mapper:
         change = "Cropped the padding of" if found > size else "Padded"
         self.report.notes.append(f"{change} {name} from {found} to {size} rows.")
         return Window(tensor, axis, 0, size)
+
+
+def huggingface_shapes(moves: dict[str, list[Move]]) -> dict[str, Shape]:
+    return {move.huggingface: move.axes.input_shape for group in moves.values() for move in group}
+
+
+def require_tensors(tensors: Tensors, shapes: Mapping[str, Shape]) -> None:
+    _require_names(tensors, shapes)
+    for name, shape in shapes.items():
+        require_shape(name, tensors[name], shape)
 
 
 def stack(name: str, parts: Sequence[Tensor], axis: int) -> Tensor:

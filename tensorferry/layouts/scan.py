@@ -31,7 +31,7 @@ def unscan(tensors: Tensors) -> Tensors:
             f"Scanned tensors must all have their layers on axis 1, unlike {' and '.join(shapes.values())}."
         )
     blocks = counts.pop()[0] if counts else 0
-    period = _GEMMA3_BLOCK if any(match[1] for match in scanned.values()) else 1
+    period = 1 + max((int(match[1] or 0) for match in scanned.values()), default=0)
 
     result: Tensors = {}
     for name, tensor in tensors.items():

@@ -102,7 +102,7 @@ def expand(table: Table, config: ModelConfig) -> dict[str, list[Move]]:
 
 def _fields(template: str) -> set[str]:
     try:
-        return {name for _, name, _, _ in Formatter().parse(template) if name is not None}
+        return {f"{name}{spec}{how or ''}" for _, name, spec, how in Formatter().parse(template) if name is not None}
     except ValueError as error:
         raise RequestError(f"The name {template!r} in the table is malformed: {error}.") from None
 

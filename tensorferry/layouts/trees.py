@@ -43,8 +43,9 @@ def find_weights(checkpoint: Checkpoint, custom: Table | None, report: Report, *
             report.leave_out(state[0] if state else name)
         else:
             tensors[name] = leaf.tensor
-    if all(name.endswith("/value") for name in tensors):  # an NNX state
-        tensors = {name.removesuffix("/value"): tensor for name, tensor in tensors.items()}
+    unboxed = {name.removesuffix("/value"): tensor for name, tensor in tensors.items()}
+    if len(unboxed) == len(tensors) < 2 * sum(name.endswith("/value") for name in tensors):  # an NNX state
+        tensors = unboxed
 
     patterns = dict(_ROOTS)
     if custom and custom.rules and custom_is_source:

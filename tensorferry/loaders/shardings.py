@@ -47,3 +47,11 @@ def restore(saved: Sharding | None) -> jax.sharding.Sharding | None:
     kinds = tuple(AxisType[name] for name in saved.axis_types) or (AxisType.Auto,) * len(saved.axis_names)
     mesh = Mesh(np.array(devices).reshape(saved.mesh_shape), saved.axis_names, axis_types=kinds)
     return NamedSharding(mesh, PartitionSpec(*saved.spec))
+
+
+def concrete(sharding: jax.sharding.Sharding | None) -> jax.sharding.Sharding | None:
+    """`eval_shape` gives shardings over an abstract mesh. They mean the current mesh, or nothing if there is none."""
+    if not isinstance(sharding, NamedSharding) or isinstance(sharding.mesh, Mesh):
+        return sharding
+    mesh = jax.sharding.get_mesh()
+    return NamedSharding(mesh, sharding.spec) if mesh.axis_names and mesh.shape == sharding.mesh.shape else None

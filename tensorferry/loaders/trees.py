@@ -82,7 +82,7 @@ class _Chooser:
 
 
 def _from_template(name: str, leaf: Array, template: Any) -> tuple[TensorSchema, DType, jax.sharding.Sharding | None]:
-    tensor, sharding = leaf.tensor, getattr(template, "sharding", None)
+    tensor, sharding = leaf.tensor, shardings.concrete(getattr(template, "sharding", None))
     schema, shape = schema_for(template) or SCHEMAS[TensorKind.DENSE], tuple(getattr(template, "shape", ()))
     if schema is SCHEMAS[TensorKind.SCALAR]:
         dtype = tensor.dtype
@@ -91,6 +91,10 @@ def _from_template(name: str, leaf: Array, template: Any) -> tuple[TensorSchema,
     elif is_key(template) != (leaf.kind is TensorKind.PRNG_KEY):
         raise MappingError(f"{name!r} is a typed PRNG key in only one of `like` and the checkpoint.")
     elif is_key(template):
+        if template.dtype != jax.random.key(0, impl=leaf.key_impl).dtype:
+            raise MappingError(
+                f"The key {name!r} is {leaf.key_impl} in the checkpoint, but {template.dtype} in `like`."
+            )
         schema, dtype, shape = SCHEMAS[TensorKind.PRNG_KEY], tensor.dtype, (*shape, *tensor.shape[-1:])
     else:
         dtype = np.dtype(template.dtype)

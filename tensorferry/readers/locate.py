@@ -1,17 +1,18 @@
 """Find the step and the item that a path means, and recognise its format."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tensorferry import documents
-from tensorferry.errors import CorruptCheckpointError, RequestError, SourceNotFoundError, listing
+from tensorferry.errors import CorruptCheckpointError, RequestError, SourceNotFoundError, UsageError, listing
 from tensorferry.serializer.manifest import MANIFEST
 from tensorferry.serializer.ocdbt import MANIFEST as OCDBT_MANIFEST
 from tensorferry.serializer.orbax_index import STEP_METADATA, TREE_METADATA
 
-_STEP_NAME = re.compile(r"([a-zA-Z][\w.-]*[_-])?([0-9]+)")
+_STEP_NAME = re.compile(r"([a-zA-Z][\w.-]*_|checkpoint-|step-|)([0-9]+)")
 _ORBAX_TEMPORARY = ".orbax-checkpoint-tmp"
 _WEIGHT_ITEMS = {"default", "state", "items", "model_params", "params"}
 
@@ -56,26 +57,35 @@ def items(step_folder: Path) -> list[str]:
 
 
 def finished_steps(root: Path) -> dict[int, Path]:
-    steps: dict[int, Path] = {}
+    """Bare numbers are the steps if there are any. Otherwise the checkpoints must share one prefix."""
+    series: defaultdict[str, dict[int, Path]] = defaultdict(dict)
     for child in root.iterdir():
-        number = step_number(child)
-        if number is not None and child.is_dir() and any(child.iterdir()) and _is_finished(child):
-            if other := steps.get(number):
-                raise RequestError(f"Both {other} and {child} are step {number}. Name the one that you mean.")
-            steps[number] = child
-    return dict(sorted(steps.items()))
+        match = _STEP_NAME.fullmatch(child.name)
+        if not match or not child.is_dir() or not any(child.iterdir()) or not _is_finished(child):
+            continue
+        prefix, number = match[1], int(match[2])
+        is_step = not prefix or format_of(child) or items(child)
+        if is_step and (other := series[prefix].setdefault(number, child)) != child:
+            raise RequestError(f"Both {other} and {child} are step {number}. Name the one that you mean.")
+    if len(series) > 1 and "" not in series:
+        raise RequestError(f"{root} holds steps with several prefixes: {listing(series)}. Name the step that you mean.")
+    return dict(sorted(series[min(series, default="")].items()))
 
 
 def find(path: Path, step: int | None, item: str | None) -> Location:
+    if step is not None and not hasattr(step, "__index__"):
+        raise UsageError(f"step must be a whole number, not {step!r}.")
+    step = None if step is None else int(step)
     if not path.exists():
         raise SourceNotFoundError(f"There is no checkpoint at {path}: it does not exist.")
     if not _is_finished(path) or _ORBAX_TEMPORARY in path.parent.name:
         raise SourceNotFoundError(f"{path} is an unfinished save: it is still being written, or its writer died.")
 
+    is_named_step = False
     if not format_of(path) and not (path / STEP_METADATA).exists() and (steps := finished_steps(path)):
         if step is not None and step not in steps:
             raise SourceNotFoundError(f"{path} has no finished step {step}. It has {listing(list(steps)[::-1])}.")
-        path = steps[max(steps) if step is None else step]
+        path, is_named_step = steps[max(steps) if step is None else step], True
     is_item = not format_of(path)
     if is_item:
         path /= _choose_item(path, item)
@@ -83,7 +93,8 @@ def find(path: Path, step: int | None, item: str | None) -> Location:
         is_item = (path.parent / STEP_METADATA).exists() or (path.parent.name.isdigit() and path.name in _WEIGHT_ITEMS)
 
     step_folder = path.parent if is_item else path
-    found_step, found_item = step_number(step_folder), path.name if is_item else None
+    is_named_step = is_named_step or is_item or step_folder.name.isdigit()  # a model's name may end in a number too
+    found_step, found_item = step_number(step_folder) if is_named_step else None, path.name if is_item else None
     for what, asked, found in (("step", step, found_step), ("item", item, found_item)):
         if asked is not None and asked != found:
             actual = f"has no {what}s" if found is None else f"is {what} {found!r}"

@@ -8,7 +8,7 @@ from tensorferry.errors import CorruptCheckpointError
 from tensorferry.serializer.manifest import checksum
 from tensorferry.storage.local import File, inside
 
-HUGGINGFACE_PATTERNS = (
+CONFIG_PATTERNS = (
     "config.json",
     "generation_config.json",
     "adapter_config.json",
@@ -26,11 +26,16 @@ HUGGINGFACE_PATTERNS = (
     "*.tiktoken",
     "chat_template.j*",
     "additional_chat_templates/*.jinja",
+)
+HUGGINGFACE_PATTERNS = (
+    *CONFIG_PATTERNS,
     "configuration_*.py",
     "modeling_*.py",
     "tokenization_*.py",
+    "LICENSE*",
+    "NOTICE*",
 )
-"""What makes a Hugging Face folder load, apart from the weights. Code is copied and never run."""
+"""What travels with a Hugging Face model's weights. Code is copied and never run."""
 
 
 class SideFiles(Mapping[str, bytes]):

@@ -4,8 +4,10 @@ from typing import Any
 
 import jax
 import msgspec
+import numpy as np
 
 from tensorferry import documents
+from tensorferry.casting import change_dtype
 from tensorferry.checkpoint import Checkpoint, name_of
 from tensorferry.errors import CorruptCheckpointError, RequestError, SourceNotFoundError, storage_errors
 from tensorferry.loaders import direct, shardings
@@ -49,13 +51,21 @@ class ExportedModel:
         self.inputs, self.outputs, self.platforms = description.inputs, description.outputs, description.platforms
 
     def __call__(self, *inputs: Any) -> Any:
+        inputs = jax.tree.map(_narrowed, inputs)
         try:
             return self._call(self._weights, *inputs)
         except (ValueError, TypeError) as error:
             raise RequestError(
                 f"The program takes {self.inputs} on {' or '.join(self.platforms)}, and cannot run on "
-                f"{signature.describe(list(inputs))} on {jax.default_backend()}."
+                f"{signature.describe(list(inputs))} on {jax.default_backend()}: {error}"
             ) from error
+
+
+def _narrowed(value: Any) -> Any:
+    """JAX would wrap a 64-bit integer that does not fit."""
+    if isinstance(value, np.ndarray) and (dtype := jax.dtypes.canonicalize_dtype(value.dtype)) != value.dtype:
+        return change_dtype(value, dtype, "input") if value.dtype.kind in "iu" else value
+    return value
 
 
 def load_exported(path: PathLike) -> ExportedModel:

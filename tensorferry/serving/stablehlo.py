@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from tensorferry import boxes
-from tensorferry.checkpoint import Array, Checkpoint, TreePath, nest
+from tensorferry.casting import change_dtype
+from tensorferry.checkpoint import Array, Checkpoint, TreePath, name_of, nest
 from tensorferry.errors import RequestError
 from tensorferry.schema import SCHEMAS, pytree
 from tensorferry.tensor import evaluate
@@ -16,8 +18,9 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 def weights_of(checkpoint: Checkpoint) -> dict[TreePath, Array]:
-    """The program's first argument, in order. Python scalars may decide shapes, so they become constants instead."""
-    return {path: leaf for path, leaf in checkpoint.arrays().items() if leaf.kind is not TensorKind.SCALAR}
+    """The program's first argument, in order. Host scalars may decide shapes, so they become constants instead."""
+    scalars = (TensorKind.SCALAR, TensorKind.NUMPY_SCALAR)
+    return {path: leaf for path, leaf in checkpoint.arrays().items() if leaf.kind not in scalars}
 
 
 def trace(
@@ -42,7 +45,14 @@ def trace(
 
     tensors = [leaf.tensor for leaf in weights.values()]
     abstract = tuple(jax.ShapeDtypeStruct(t.shape, jax.dtypes.canonicalize_dtype(t.dtype)) for t in tensors)
-    return jax.export.export(jax.jit(program), platforms=platforms or None)(abstract, *inputs)
+    for path, tensor, narrowed in zip(weights, tensors, abstract, strict=True):
+        if tensor.dtype != narrowed.dtype:  # fail now if loading the bundle would
+            change_dtype(evaluate(tensor, boxes.whole(tensor.shape)), narrowed.dtype, name_of(path))
+    with jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ())):  # whatever mesh the caller is training under
+        exported = jax.export.export(jax.jit(program), platforms=platforms or None)(abstract, *inputs)
+    if exported.nr_devices != 1:
+        raise RequestError(f"The function shards over {exported.nr_devices} devices, and a bundle runs on one.")
+    return exported
 
 
 def _plain_containers(outputs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Convert a checkpoint to another layout, dtype or format, in bounded memory and with neither JAX nor Orbax."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,9 +9,10 @@ from typing import Any
 from tensorferry.checkpoint import Checkpoint
 from tensorferry.dtypes import parse_floating_dtype
 from tensorferry.errors import RequestError, UsageError, storage_errors
-from tensorferry.layouts import families, translate
+from tensorferry.layouts import families, keep, translate
 from tensorferry.layouts.base import Base
-from tensorferry.layouts.translate import TARGETS, Options
+from tensorferry.layouts.lora import PEFT_CONFIG, PEFT_WEIGHTS
+from tensorferry.layouts.translation import TARGETS, Options
 from tensorferry.machine import gc_paused
 from tensorferry.readers import open_checkpoint
 from tensorferry.readers.side_files import HUGGINGFACE_PATTERNS
@@ -69,29 +71,32 @@ def run(request: ConvertRequest, progress: Progress | None = None) -> Result:
         table = None if request.mapping is None else families.read_table(request.mapping)
         whole, origin = _open(request.source, request.step, request.item)
         source = whole.select(request.patterns).rename(request.rename)
-        adapters = [] if request.lora is None else [_open(request.lora, None, None)]
+        adapter, adapter_origin = (None, None) if request.lora is None else _open_adapter(request, whole, origin)
         own_base = Base.of(source.side_files, origin)
         base = own_base if request.base is None else Base.at(request.base)
         if base is not None:
-            base = replace(base, rope_order=rope_order or (own_base.rope_order if own_base else None))
-            if dtype is not None and base.config.document.get("quantization_config"):
-                raise RequestError("config.json describes a quantised model, which a cast would spoil.")
+            base = replace(base, rope_order=_rope_order(rope_order, own_base))
+            if dtype is not None:
+                base.config.require_unquantised("casting it")
 
-        adapter = adapters[0][0] if adapters else None
-        options = Options(to, dtype, base, table, request.vocab_size, adapter, request.lora_alpha)
+        family = own_base.config.family if own_base and request.base else None
+        options = Options(to, dtype, base, family, table, request.vocab_size, adapter, request.lora_alpha)
         if to is None and table is None:
-            translation = translate.keep_tree(source, options, is_whole=source.leaves.keys() == whole.leaves.keys())
+            translation = keep.keep_tree(source, options, is_whole=source.leaves.keys() == whole.leaves.keys())
         else:
             translation = translate.translate(source, options)
-        if to == "peft":
+        for name in whole.other_items:
+            translation.report.leave_out(f"the step's {name}")
+        if translation.plain_file == PEFT_WEIGHTS:
             max_file_bytes = 1 << 62  # PEFT reads a single file
 
         recipe: list[Any] = [to, str(dtype), table, request.patterns, request.rename, request.vocab_size]
         recipe += [request.lora_alpha, base and [base.config.document, base.rope_order]]
-        provenance = {"source": origin, "base": base and base.origin, "lora": adapters[0][1] if adapters else None}
+        recipe += [(each.metadata, each.side_files.get(PEFT_CONFIG)) for each in (whole, adapter) if each]
+        provenance = {"source": origin, "base": base and base.origin, "lora": adapter_origin}
         return transfer(
             request,
-            [whole, *(checkpoint for checkpoint, _ in adapters)],
+            [whole, adapter] if adapter else [whole],
             translation,
             recipe=recipe,
             provenance=provenance,
@@ -108,6 +113,21 @@ def _open(uri: str, step: int | None, item: str | None) -> tuple[Checkpoint, str
     if origin.startswith("hf://"):
         return replace(checkpoint, stamp=origin), origin
     return checkpoint, checkpoint.uri
+
+
+def _open_adapter(request: ConvertRequest, source: Checkpoint, origin: str) -> tuple[Checkpoint, str]:
+    """An adapter that was saved among the source's weights is read from the same step."""
+    assert request.lora is not None
+    is_source = os.path.normpath(request.lora) == os.path.normpath(request.source)
+    return (source, origin) if is_source else _open(request.lora, None, None)
+
+
+def _rope_order(asked: str | None, own_base: Base | None) -> str | None:
+    """A checkpoint that we imported records the order that its lanes are in, whatever a later config says."""
+    recorded = own_base.rope_order if own_base else None
+    if asked and recorded and asked != recorded:
+        raise RequestError(f"The source was imported with {recorded} RoPE lanes, so rope_order cannot be {asked}.")
+    return asked or recorded
 
 
 def _choice(what: str, text: str | None, choices: Sequence[str], aliases: Mapping[str, str]) -> str | None:

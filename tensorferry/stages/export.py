@@ -9,7 +9,8 @@ import msgspec
 from tensorferry.checkpoint import Array, Checkpoint
 from tensorferry.dtypes import parse_floating_dtype
 from tensorferry.errors import RequestError, TensorferryError, storage_errors
-from tensorferry.layouts.translate import Translation, cast_leaves
+from tensorferry.layouts.keep import cast_leaves
+from tensorferry.layouts.translation import Translation
 from tensorferry.readers import open_checkpoint
 from tensorferry.serving import bundle, signature, stablehlo
 from tensorferry.stages import functions, requests

@@ -1,4 +1,4 @@
-"""What may be written over: only a checkpoint, only when asked, and never anything kept beside it."""
+"""What may be written over: only one checkpoint, only when asked, and never anything kept beside it."""
 
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -6,14 +6,16 @@ from pathlib import Path
 
 from tensorferry.errors import DestinationError, TensorferryError, listing
 from tensorferry.readers import locate, native
-from tensorferry.readers.side_files import HUGGINGFACE_PATTERNS
+from tensorferry.readers.side_files import CONFIG_PATTERNS
 from tensorferry.serializer import manifest, ocdbt, orbax_index
 
 _MARKERS = (manifest.COMMIT_MARKER, orbax_index.STEP_METADATA, "orbax.checkpoint", ".DS_Store")
-_CHECKPOINT_PATTERNS = (
+_FOLDER_PATTERNS = (
     *_MARKERS,
-    *(pattern.partition("/")[0] for pattern in HUGGINGFACE_PATTERNS),
+    *(pattern.partition("/")[0] for pattern in CONFIG_PATTERNS),
     *(manifest.MANIFEST, manifest.CHECKSUMS, "model.safetensors*", "model-*.safetensors", "adapter_model.safetensors"),
+)
+_ORBAX_PATTERNS = (
     *(orbax_index.TREE_METADATA, orbax_index.SHARDINGS, orbax_index.STRINGS, orbax_index.ARRAY_METADATA),
     *(ocdbt.MANIFEST, "ocdbt.process_*", "d"),
 )
@@ -23,11 +25,11 @@ def is_occupied(path: Path) -> bool:
     return path.exists() and (not path.is_dir() or any(path.iterdir()))
 
 
-def require_replaceable(path: Path, *, overwrite: bool) -> None:
-    """Raise unless the occupied `path` may be replaced."""
+def require_replaceable(path: Path, inner: tuple[int, str] | None = None, *, overwrite: bool) -> None:
+    """Raise unless the occupied `path` may be replaced. `inner` is the step and item that will be written under it."""
     if not path.is_dir():
         raise DestinationError(f"{path} already exists and is a file. A checkpoint is a folder: choose another path.")
-    if foreign := _foreign(path):
+    if foreign := _foreign(path, inner):
         names = listing([each.relative_to(path).as_posix() for each in foreign])
         raise DestinationError(
             f"{path} already exists and holds {names}. Overwrite replaces only a single checkpoint with nothing else "
@@ -42,30 +44,27 @@ def is_step(path: Path) -> bool:
     return (path / orbax_index.STEP_METADATA).exists() and not locate.format_of(path)
 
 
-def _foreign(folder: Path) -> list[Path]:
-    """What `folder` holds apart from one checkpoint."""
-    children = sorted(folder.iterdir())
+def _foreign(folder: Path, inner: tuple[int, str] | None) -> list[Path]:
+    """What `folder` holds apart from the one checkpoint that this write stands in for."""
+    children = [child for child in sorted(folder.iterdir()) if child.name not in _MARKERS]
     if locate.format_of(folder):
-        ours = set()
-        with suppress(TensorferryError):
-            ours = {name.partition("/")[0] for name in native.read_manifest(folder)[0].side_files}
-        unknown = [
-            c for c in children if c.name not in ours and not any(fnmatchcase(c.name, p) for p in _CHECKPOINT_PATTERNS)
-        ]
-        return [child for child in unknown if not _is_zarr_array(child)]
+        is_orbax = any((folder / name).exists() for name in (orbax_index.TREE_METADATA, ocdbt.MANIFEST))
+        patterns = (*_FOLDER_PATTERNS, *(_ORBAX_PATTERNS if is_orbax else ()))
+        ours = {name.partition("/")[0] for name in _manifest_field(folder, "side_files")}
+        unknown = [c for c in children if c.name not in ours and not any(fnmatchcase(c.name, p) for p in patterns)]
+        return [child for child in unknown if not any((child / name).exists() for name in (".zarray", "zarr.json"))]
     if is_step(folder):
-        handlers = locate.step_metadata(folder).get("item_handlers")
-        items = locate.items(folder)
-        known = {*_MARKERS, *items, *(handlers if isinstance(handlers, dict) else ())}
-        return [c for c in children if c.name not in known] + [
-            path for item in items for path in _foreign(folder / item)
-        ]
-    steps = [child for child in children if locate.step_number(child) is not None and is_step(child)]
-    if len(steps) != 1:
-        return children
-    others = [c for c in children if c != steps[0] and c.name != ".DS_Store" and not (c / "_ROOT_METADATA").exists()]
-    return others + _foreign(steps[0])
+        is_single = [child.name for child in children] == locate.items(folder) and len(children) == 1
+        return _foreign(children[0], None) if is_single else children
+    # A root is a training run's, unless it holds just what is being written again, or an earlier conversion.
+    if len(children) == 1 and is_step(step := children[0]) and len(items := locate.items(step)) == 1:
+        is_same = inner is not None and (step.name, items[0]) == (str(inner[0]), inner[1])
+        if is_same or "recipe" in _manifest_field(step / items[0], "provenance"):
+            return _foreign(step, None)
+    return children
 
 
-def _is_zarr_array(path: Path) -> bool:
-    return (path / ".zarray").exists() or (path / "zarr.json").exists()
+def _manifest_field(folder: Path, name: str) -> list[str]:
+    with suppress(TensorferryError):
+        return list(getattr(native.read_manifest(folder)[0], name))
+    return []

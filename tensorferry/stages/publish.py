@@ -1,10 +1,12 @@
 """Write a prepared checkpoint to its destination, all or nothing."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from tensorferry.errors import DestinationError
-from tensorferry.readers import locate
+from tensorferry.errors import DestinationError, TensorferryError
+from tensorferry.readers import locate, native
 from tensorferry.serializer import writer
 from tensorferry.serializer.manifest import COMMIT_MARKER
 from tensorferry.serializer.orbax_index import STEP_METADATA, step_metadata
@@ -35,7 +37,7 @@ def publish(
         if replace := is_occupied(destination):
             if already_done(destination / relative):
                 return False
-            require_replaceable(destination, overwrite=overwrite)
+            require_replaceable(destination, inner, overwrite=overwrite)
         before_writing()
         built = current.staging / relative
         _build(output, built, scratch, progress)
@@ -49,17 +51,13 @@ def publish(
 
 def publish_item(output: Output, step_folder: Path, item: str, *, overwrite: bool, progress: Progress | None) -> None:
     """Make `item` of a step the checkpoint, and leave the step's other items as they are."""
-    if locate.format_of(step_folder.parent) or is_step(step_folder.parent):
-        raise DestinationError(f"{step_folder.parent} is itself a checkpoint, so it cannot hold steps.")
     with transaction(step_folder) as current:
-        adding = is_step(step_folder)
-        target = step_folder / item if adding else step_folder
-        if replace := is_occupied(target):
-            require_replaceable(target, overwrite=overwrite)
+        target = item_target(step_folder, item, overwrite=overwrite)
+        adding, replace = target != step_folder, is_occupied(target)
         built = current.staging / item
         _build(output, built, None, progress)
         _mark(built)
-        _describe_step(output, current.staging, item, step_folder if adding else None)
+        _describe_step(output, current.staging, item, _kept_metadata(step_folder, item) if adding else None)
         if adding:
             current.publish(built, target, replace=replace)
             current.replace_file(STEP_METADATA)
@@ -68,15 +66,36 @@ def publish_item(output: Output, step_folder: Path, item: str, *, overwrite: boo
             current.publish(current.staging, target, replace=replace)
 
 
+def item_target(step_folder: Path, item: str, *, overwrite: bool) -> Path:
+    """The folder that saving `item` would publish: the item if its step exists, else the step. Raises if it may not."""
+    if locate.format_of(step_folder.parent) or is_step(step_folder.parent):
+        raise DestinationError(f"{step_folder.parent} is itself a checkpoint, so it cannot hold steps.")
+    if item != "default" and locate.format_of(step_folder):
+        raise DestinationError(f"{step_folder} already exists as a checkpoint with no items, so it cannot gain one.")
+    target = step_folder / item if is_step(step_folder) else step_folder
+    if is_occupied(target):
+        require_replaceable(target, overwrite=overwrite)
+    return target
+
+
+def _kept_metadata(step_folder: Path, item: str) -> dict[str, Any]:
+    """The step's metadata, less what came with the item that is being replaced."""
+    document = locate.step_metadata(step_folder)
+    custom = dict(document.get("custom_metadata") or {}) if set(locate.items(step_folder)) - {item} else {}
+    with suppress(TensorferryError):
+        for key in native.read_manifest(step_folder / item)[0].metadata:
+            custom.pop(key, None)
+    return document | {"custom_metadata": custom}
+
+
 def _build(output: Output, folder: Path, scratch: Path | None, progress: Progress | None) -> None:
     local.require_space(folder, output.plan.write_bytes, "the checkpoint")
     folder.mkdir(parents=True, exist_ok=True)
     writer.write(output, folder, scratch, progress)
 
 
-def _describe_step(output: Output, folder: Path, item: str | None, earlier: Path | None = None) -> None:
-    existing = locate.step_metadata(earlier) if earlier else None
-    local.create(folder / STEP_METADATA, step_metadata(item, output.checkpoint.metadata, existing))
+def _describe_step(output: Output, folder: Path, item: str | None, earlier: dict[str, Any] | None = None) -> None:
+    local.create(folder / STEP_METADATA, step_metadata(item, output.checkpoint.metadata, earlier))
 
 
 def _mark(folder: Path) -> None:

@@ -16,8 +16,8 @@ from tensorferry.readers import native
 from tensorferry.schema import pytree
 from tensorferry.serializer import writer
 from tensorferry.stages import functions
-from tensorferry.stages.occupancy import is_occupied, is_step, require_replaceable
-from tensorferry.stages.publish import publish, publish_item
+from tensorferry.stages.occupancy import is_occupied, require_replaceable
+from tensorferry.stages.publish import item_target, publish, publish_item
 from tensorferry.stages.requests import SaveRequest
 from tensorferry.storage.local import destination_path
 from tensorferry.types import PathLike, Progress, Result
@@ -45,9 +45,10 @@ def run(request: SaveRequest, progress: Progress | None = None) -> Result:
     with storage_errors():
         if done := _saved_by_earlier_try(target, request):
             return done
-        occupant = target if request.step is None or is_step(target.parent) else target.parent
-        if is_occupied(occupant):
-            require_replaceable(occupant, overwrite=request.overwrite)
+        if request.step is not None:
+            item_target(target.parent, target.name, overwrite=request.overwrite)
+        elif is_occupied(target):
+            require_replaceable(target, overwrite=request.overwrite)
     tree = functions.call(request.function, request.arguments)
     if tree is None:
         raise RequestError(f"{request.function} returned None. It must return the pytree to save.")
@@ -94,7 +95,7 @@ def _target(path: PathLike, step: int | None, item: str) -> Path:
         number = -1
     if number < 0:
         raise RequestError(f"step must be a whole number from 0 up, not {step!r}.")
-    if not item or "/" in item or "\0" in item or item[0] in "._":
+    if not isinstance(item, str) or not item or "/" in item or "\0" in item or item[0] in "._":
         raise RequestError(f"item must be a folder name that starts with neither '.' nor '_', not {item!r}.")
     return (root / str(int(number))).resolve() / item
 

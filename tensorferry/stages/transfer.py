@@ -14,8 +14,8 @@ from tensorferry.checkpoint import Checkpoint, name_of
 from tensorferry.derived import Expected
 from tensorferry.dtypes import NAMES
 from tensorferry.errors import DestinationError, TensorferryError
-from tensorferry.layouts.translate import Translation
-from tensorferry.machine import memory_budget, worker_count
+from tensorferry.layouts.translation import Translation
+from tensorferry.machine import MIN_BUDGET_BYTES, memory_budget, worker_count
 from tensorferry.readers import native
 from tensorferry.serializer import scratch, writer
 from tensorferry.serializer.executor import drain
@@ -28,6 +28,8 @@ from tensorferry.tensor import sources
 from tensorferry.types import Progress, Result
 
 _PROCESS_BYTES = 250_000_000  # the interpreter, its libraries and the plan
+_TENSOR_BYTES = 2500  # the plan's records for one tensor, as measured
+_TENSOR_ALLOWANCE_BYTES = 190_000_000
 
 
 def transfer(
@@ -46,6 +48,9 @@ def transfer(
     destination = destination_path(request.destination)
     for each in inputs:
         _require_apart(Path(each.uri).resolve(), destination)
+    base = Path(provenance["base"]) if isinstance(request, ConvertRequest) and request.base else None
+    if base and base.is_absolute() and base.resolve().is_relative_to(destination):
+        raise DestinationError(f"The destination {destination} holds the base. Choose a separate folder.")
     digest = xxh3_128(msgspec.json.encode([tensorferry.__version__, recipe, max_file_bytes]))
     provenance = provenance | {
         "step": source.step,
@@ -54,7 +59,10 @@ def transfer(
         "stamps": [each.stamp for each in inputs],
     }
     checkpoint = replace(translation.checkpoint, provenance=provenance)
-    budget_bytes = memory_budget(request.memory)
+    # The allowance for the process covers about 75,000 tensors. The records of any more come out of the budget.
+    surplus_bytes = max(0, _TENSOR_BYTES * max(len(source.leaves), len(checkpoint.leaves)) - _TENSOR_ALLOWANCE_BYTES)
+    requested_bytes = memory_budget(request.memory)
+    budget_bytes = max(requested_bytes - surplus_bytes, min(requested_bytes, MIN_BUDGET_BYTES))
     output = writer.prepare(
         checkpoint, budget_bytes=budget_bytes, max_file_bytes=max_file_bytes, plain_file=translation.plain_file
     )
@@ -75,7 +83,9 @@ def transfer(
         "notes": translation.report.notes,
     }
     if dry_run:
-        return result | {"plan": _describe(output, inputs, destination, request.overwrite)}
+        described = _describe(output, inputs, _PROCESS_BYTES + surplus_bytes)
+        pending = {"data_checks": len(translation.report.checks)}
+        return result | {"plan": described | pending | {"obstacle": _obstacle(destination, translation, request)}}
     written = publish(
         output,
         destination,
@@ -126,7 +136,7 @@ def _constants(checkpoint: Checkpoint) -> dict[Any, Any]:
     return {path: None if path in arrays else leaf for path, leaf in checkpoint.leaves.items()}
 
 
-def _describe(output: Output, inputs: list[Checkpoint], destination: Path, overwrite: bool) -> Result:
+def _describe(output: Output, inputs: list[Checkpoint], process_bytes: int) -> Result:
     plan = output.plan
     names = {leaf.tensor: name_of(path) for each in inputs for path, leaf in each.arrays().items()}
     mapping = {
@@ -138,12 +148,6 @@ def _describe(output: Output, inputs: list[Checkpoint], destination: Path, overw
         }
         for entry in plan.entries
     }
-    obstacle = None
-    try:
-        if is_occupied(destination):
-            require_replaceable(destination, overwrite=overwrite)
-    except DestinationError as error:
-        obstacle = str(error)
     largest_job = max((write.work_bytes for phase in plan.phases for write in phase.writes), default=0)
     return {
         "mapping": mapping,
@@ -153,7 +157,15 @@ def _describe(output: Output, inputs: list[Checkpoint], destination: Path, overw
         "write_bytes": plan.write_bytes,
         "scratch_bytes": plan.scratch_bytes,
         "budget_bytes": plan.budget_bytes,
-        "peak_memory_bytes": _PROCESS_BYTES
+        "peak_memory_bytes": process_bytes
         + min(plan.budget_bytes, worker_count() * (plan.cache_bytes + 2 * largest_job)),
-        "obstacle": obstacle,
     }
+
+
+def _obstacle(destination: Path, translation: Translation, request: ConvertRequest | ExportRequest) -> str | None:
+    try:
+        if is_occupied(destination):
+            require_replaceable(destination, translation.inner, overwrite=request.overwrite)
+    except DestinationError as error:
+        return str(error)
+    return None
