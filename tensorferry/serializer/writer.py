@@ -13,6 +13,8 @@ from tensorferry.serializer import grouping, header, manifest, orbax_index
 from tensorferry.serializer.executor import execute
 from tensorferry.serializer.grouping import Plan, Write
 from tensorferry.storage import local
+from tensorferry.storage.flusher import Flusher
+from tensorferry.tensor import Stored
 from tensorferry.types import Progress
 from tensorferry.units import MiB
 
@@ -61,7 +63,6 @@ def write(output: Output, folder: Path, scratch_folder: Path | None = None, prog
         local.create(path, file.header, file.size)
     sums = _write_data(plan, paths, scratch_folder, progress)
 
-    # The disk is still busy with the data while these are built.
     side_files = dict(checkpoint.side_files)
     described = msgspec.json.encode(_manifest(output))
     covered = [described, *(file.header for file in plan.files), *side_files.values()]
@@ -79,6 +80,7 @@ def write(output: Output, folder: Path, scratch_folder: Path | None = None, prog
 
 def _write_data(plan: Plan, paths: list[Path], scratch_folder: Path | None, progress: Progress | None) -> list[int]:
     sums = [0] * plan.block_count
+    streaming = not all(isinstance(entry.tensor, Stored) and entry.tensor.random_access for entry in plan.entries)
 
     def put(write: Write, arrays: list[NDArray]) -> None:
         for number, (entry, array) in enumerate(zip(write.entries, arrays, strict=True)):
@@ -88,10 +90,11 @@ def _write_data(plan: Plan, paths: list[Path], scratch_folder: Path | None, prog
                 first = entry.first_block + boxes.cell_number(write.boxes[number], entry.block, entry.tensor.shape)
                 found = manifest.block_checksums(array, entry.block)
                 sums[first : first + len(found)] = found
-        local.write_range(paths[write.file], arrays, write.offset, write.nbytes)
-        wrote(paths[write.file], write.nbytes)
+        local.write_range(paths[write.file], arrays, write.offset)
+        flusher.wrote(paths[write.file], write.nbytes)
 
-    with local.flushing() as wrote:
+    # What is saved from memory stays cached, since it is often loaded or converted next.
+    with Flusher(worker_count(), evict=streaming) as flusher:
         execute(plan, put, scratch_folder, progress)
     return sums
 

@@ -21,6 +21,8 @@ import xxhash
 from tensorferry.errors import DestinationError, StorageError
 from tensorferry.storage import local
 
+_libc = ctypes.CDLL(None, use_errno=True)
+
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2  # macOS gives RENAME_SWAP the same value
 _SYNC_THREADS = 16  # concurrent fsyncs share one journal commit
@@ -129,10 +131,10 @@ def _rename_to_free_name(built: Path, target: Path) -> None:
 def _exchange(a: Path, b: Path) -> bool:
     """Swap two folders atomically. False if the system cannot."""
     first, second = os.fsencode(a), os.fsencode(b)
-    if hasattr(local.libc, "renameat2"):
-        failed = local.libc.renameat2(_AT_FDCWD, first, _AT_FDCWD, second, _RENAME_EXCHANGE)
-    elif hasattr(local.libc, "renamex_np"):
-        failed = local.libc.renamex_np(first, second, _RENAME_EXCHANGE)
+    if hasattr(_libc, "renameat2"):
+        failed = _libc.renameat2(_AT_FDCWD, first, _AT_FDCWD, second, _RENAME_EXCHANGE)
+    elif hasattr(_libc, "renamex_np"):
+        failed = _libc.renamex_np(first, second, _RENAME_EXCHANGE)
     else:
         return False
     if failed and (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):

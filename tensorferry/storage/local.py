@@ -3,13 +3,10 @@
 No descriptor outlives a call, so a checkpoint may have any number of files.
 """
 
-import ctypes
 import os
 import re
 import shutil
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,13 +15,9 @@ from urllib.parse import unquote, urlsplit
 from tensorferry.dtypes import NDArray, as_bytes
 from tensorferry.errors import CorruptCheckpointError, RequestError, StorageError
 from tensorferry.types import PathLike
-from tensorferry.units import MiB, format_size
-
-libc = ctypes.CDLL(None, use_errno=True)
+from tensorferry.units import format_size
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
-_SYNC_FILE_RANGE_WRITE = 2
-_FLUSH_BYTES = 32 * MiB
 
 
 def local_path(path: PathLike) -> Path:
@@ -140,7 +133,6 @@ def create(path: Path, data: bytes, size: int | None = None) -> None:
             file.write(data)
         if size is not None:
             os.ftruncate(descriptor, size)
-        _start_writeback(descriptor, 0, len(data))
 
 
 def create_files(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -152,45 +144,17 @@ def create_files(folder: Path, files: Mapping[str, bytes]) -> None:
         create(path, data)
 
 
-def write_range(path: Path, arrays: Sequence[NDArray], offset: int, length: int) -> None:
+def write_range(path: Path, arrays: Sequence[NDArray], offset: int) -> None:
     with _descriptor(path, os.O_WRONLY) as descriptor:
         write_at(descriptor, arrays, offset)
-        _start_writeback(descriptor, offset, length)
 
 
-def _start_writeback(descriptor: int, offset: int, length: int) -> None:
-    """Let the disk work while we do, instead of leaving everything to the final fsync. It is only a hint."""
-    if length and hasattr(libc, "sync_file_range"):
-        libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)
-
-
-def sync(path: Path) -> None:
-    """Flush a file or a folder to the disk."""
+def sync(path: Path, *, evict: bool = False) -> None:
+    """Flush a file or a folder to the disk. `evict` then frees the pages that cache it."""
     with _descriptor(path, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
-
-
-@contextmanager
-def flushing() -> Iterator[Callable[[Path, int], None]]:
-    """Keep the device's own cache draining during a long write. Report each write's file and size to the callback.
-
-    Starting writeback hands data to the device but does not make it durable, which on a virtual disk is most of the
-    work. Left to the final fsync, none of it would overlap with reading and converting.
-    """
-    lock, unflushed_bytes = threading.Lock(), 0
-    with ThreadPoolExecutor(1, thread_name_prefix="tensorferry-flush") as pool:
-        last: Future[None] = pool.submit(lambda: None)
-
-        def wrote(path: Path, nbytes: int) -> None:
-            nonlocal last, unflushed_bytes
-            with lock:
-                unflushed_bytes += nbytes
-                if unflushed_bytes >= _FLUSH_BYTES and last.done():
-                    last.result()  # the kernel reports a lost write only once
-                    last, unflushed_bytes = pool.submit(sync, path), 0
-
-        yield wrote
-        last.result()
+        if evict and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def existing_parent(path: Path) -> Path:
