@@ -26,6 +26,7 @@ OURS, ORBAX, RAW_ORBAX, SAFETENSORS, BARE = (
     "safetensors",
     "bare write + fsync",
 )
+TMPFS = Path("/dev/shm")
 
 
 def random_tree(count: int, shape: tuple[int, ...]) -> dict[str, jax.Array]:
@@ -86,10 +87,20 @@ def measure(title: str, tree: dict[str, jax.Array], names: list[str], folder: Pa
     return medians
 
 
+def large_goals(where: str, tree: dict[str, jax.Array], names: list[str], folder: Path, rounds: int) -> list[tuple]:
+    saved, loaded = measure(f"1 GB in 100 bfloat16 tensors{where}", tree, names, folder, rounds)
+    return [
+        (f"save 1 GB{where}, times faster than Orbax", saved[ORBAX] / saved[OURS], ">=", 3),
+        (f"save 1 GB{where}, time over the bare write", saved[OURS] / saved[BARE], "<=", 1.3),
+        (f"load 1 GB{where}, times faster than Orbax", loaded[ORBAX] / loaded[OURS], ">=", 4),
+        (f"load 1 GB{where}, time over safetensors", loaded[OURS] / loaded[SAFETENSORS], "<=", 1),
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default=".", help="a folder on the file system to measure")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", choices=["large", "small"])
     arguments = parser.parse_args()
     everyone, goals = [OURS, ORBAX, RAW_ORBAX, SAFETENSORS, BARE], []
@@ -98,13 +109,11 @@ def main() -> None:
         print(describe_machine(folder.parent))
         if arguments.only != "small":
             tree = random_tree(100, (2000, 2500))
-            saved, loaded = measure("1 GB in 100 bfloat16 tensors", tree, everyone, folder, arguments.rounds)
-            goals += [
-                ("save 1 GB, times faster than Orbax", saved[ORBAX] / saved[OURS], ">=", 3),
-                ("save 1 GB, time over the bare write", saved[OURS] / saved[BARE], "<=", 1.3),
-                ("load 1 GB, times faster than Orbax", loaded[ORBAX] / loaded[OURS], ">=", 4),
-                ("load 1 GB, time over safetensors", loaded[OURS] / loaded[SAFETENSORS], "<=", 1),
-            ]
+            goals += large_goals("", tree, everyone, folder, arguments.rounds)
+            # On a slow disk every contender waits for the same flush. This shows what the code itself costs.
+            if TMPFS.is_dir() and shutil.disk_usage(TMPFS).free > 6e9:
+                with tempfile.TemporaryDirectory(dir=TMPFS) as in_memory:
+                    goals += large_goals(", on tmpfs", tree, everyone, Path(in_memory), arguments.rounds)
         if arguments.only != "large":
             tree = random_tree(20_000, (2048,))
             few = measure("20,000 tensors of 4 KB", tree, everyone, folder, min(arguments.rounds, 3))

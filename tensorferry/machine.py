@@ -1,8 +1,10 @@
 """What this process may use of the machine, and how it uses it."""
 
 import gc
+import math
 import mmap
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -48,31 +50,45 @@ def memory_budget(requested: int | str | None = None) -> int:
     return budget
 
 
-def _allocate_bytes(size: int) -> NDArray:
+def _huge_pages(size: int) -> tuple[mmap.mmap, int]:
+    """A mapping, and where in it `size` bytes start. Filling small pages costs more than the read that fills them."""
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = -np.frombuffer(mapping, np.uint8).ctypes.data % _HUGE_PAGE_BYTES
+    with suppress(AttributeError, OSError):  # a system without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE_BYTES)
+    return mapping, start
+
+
+def allocate_bytes(size: int) -> NDArray:
+    """Uninitialised memory that JAX can adopt. A large block goes back to the system as soon as it is freed."""
     if size < _HUGE_PAGE_BYTES:
         raw = np.empty(size + _ALIGNMENT_BYTES, np.uint8)
         return raw[-raw.ctypes.data % _ALIGNMENT_BYTES :][:size]
-    # Filling small pages costs more than the read that fills them. A mapping also goes back to the system when freed.
-    mapping = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    raw = np.frombuffer(mapping, np.uint8)
-    start = -raw.ctypes.data % _HUGE_PAGE_BYTES
-    with suppress(AttributeError, OSError):  # a system without huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE_BYTES)
-    return raw[start : start + size]
+    mapping, start = _huge_pages(size)
+    return np.frombuffer(mapping, np.uint8, size, start)
 
 
-def allocate(shape: Shape, dtype: DType) -> NDArray:
-    """An uninitialised array that JAX can adopt."""
-    return np.ndarray(shape, dtype, _allocate_bytes(int(np.prod(shape, dtype=np.int64)) * dtype.itemsize))
+def allocate_large(specs: Sequence[tuple[Shape, DType]]) -> list[NDArray]:
+    """Arrays that lie end to end, so that none wastes or misses a huge page, but that are freed one by one."""
+    sizes = [max(math.prod(shape) * dtype.itemsize, 1) for shape, dtype in specs]
+    sizes = [size + -size % mmap.PAGESIZE for size in sizes]
+    mapping, offset = _huge_pages(sum(sizes))
+    arrays = []
+    for (shape, dtype), size in zip(specs, sizes, strict=True):
+        owner = np.frombuffer(mapping, np.uint8, size, offset)  # every view of the array keeps this alive
+        weakref.finalize(owner, mapping.madvise, mmap.MADV_DONTNEED, offset, size).atexit = False
+        arrays.append(np.ndarray(shape, dtype, owner))
+        offset += size
+    return arrays
 
 
-def allocate_many(specs: Sequence[tuple[Shape, DType, int]]) -> list[NDArray]:
-    """One array for each `(shape, dtype, nbytes)`, cut from a single allocation."""
+def allocate_small(specs: Sequence[tuple[Shape, DType, int]]) -> list[NDArray]:
+    """One array for each `(shape, dtype, nbytes)`, cut from one allocation that lasts as long as any of them."""
     offsets, end = [], 0
     for _, _, nbytes in specs:
         offsets.append(end)
         end += nbytes + -nbytes % _ALIGNMENT_BYTES
-    slab = _allocate_bytes(end)
+    slab = allocate_bytes(end)
     return [np.ndarray(shape, dtype, slab, offset) for (shape, dtype, _), offset in zip(specs, offsets, strict=True)]
 
 

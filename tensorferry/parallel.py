@@ -13,7 +13,7 @@ from tensorferry import boxes
 from tensorferry.boxes import Box
 from tensorferry.copying import copy_into
 from tensorferry.dtypes import NDArray, as_bytes
-from tensorferry.machine import allocate, worker_count
+from tensorferry.machine import allocate_bytes, worker_count
 from tensorferry.tensor import Need, Stored
 
 _MAX_SPARES = 64
@@ -128,7 +128,7 @@ class Runner:
         while self._spares:
             if (spare := self._spares.pop()).nbytes == size:
                 return spare
-        return allocate((size,), np.dtype(np.uint8))
+        return allocate_bytes(size)
 
     def _trim_spares(self, room_bytes: int) -> None:
         if sum(spare.nbytes for spare in self._spares) > room_bytes:

@@ -12,7 +12,7 @@ from tensorferry import boxes
 from tensorferry.boxes import Box, Shape
 from tensorferry.copying import contiguous, copy_into
 from tensorferry.dtypes import DType, NDArray
-from tensorferry.machine import allocate_many
+from tensorferry.machine import allocate_small
 from tensorferry.units import MiB
 
 IO_BYTES = 4 * MiB
@@ -97,7 +97,7 @@ class Stored(Tensor, ABC):
     @classmethod
     def read_many(cls, tensors: Sequence[Self]) -> list[NDArray]:
         """The whole of each small tensor, in C order. Subclasses coalesce."""
-        arrays = allocate_many([(tensor.shape, tensor.dtype, tensor.nbytes) for tensor in tensors])
+        arrays = allocate_small([(tensor.shape, tensor.dtype, tensor.nbytes) for tensor in tensors])
         for tensor, out in zip(tensors, arrays, strict=True):
             tensor.read_into(boxes.whole(tensor.shape), out)
         return arrays

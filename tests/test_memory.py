@@ -1,10 +1,13 @@
 """Peak memory, measured in fresh processes on arrays several times the budget."""
 
+import gc
 import json
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import psutil
 import pytest
 
 import tensorferry
@@ -87,3 +90,13 @@ def test_the_default_budget_follows_the_cgroup(tmp_path):
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         (tmp_path / name).write_text("400000000\n")
     assert machine.usable_memory_bytes(tmp_path) == 400_000_000
+
+
+def test_a_loaded_array_outlives_its_neighbours_and_does_not_hold_their_memory(tmp_path):
+    tensorferry.save(tmp_path / "c", [np.full(5_000_001, n, np.float32) for n in range(1, 9)] + [jnp.ones(5_000_001)])
+    loaded = tensorferry.load(tmp_path / "c")
+    before, view, on_device = psutil.Process().memory_info().rss, loaded[3][1:].reshape(2, -1).T, loaded[8]
+    del loaded
+    gc.collect()
+    assert before - psutil.Process().memory_info().rss > 130e6
+    assert (view == 4).all() and (on_device == 1).all()

@@ -17,7 +17,7 @@ from tensorferry.boxes import Box, Shape
 from tensorferry.casting import change_dtype
 from tensorferry.dtypes import DType, NDArray
 from tensorferry.loaders import shardings
-from tensorferry.machine import allocate
+from tensorferry.machine import allocate_large
 from tensorferry.parallel import Job, Runner
 from tensorferry.tensor import IO_BYTES, Stored, read_many
 from tensorferry.units import MiB
@@ -44,7 +44,7 @@ def load(targets: Sequence[Target], budget_bytes: int) -> list[Any]:
     arrays = []
     for wave in _split(targets, budget_bytes, len(targets)):
         small = [target for target in wave if target.tensor.nbytes < _SMALL_BYTES]
-        jobs = [job for target in wave if target.tensor.nbytes >= _SMALL_BYTES for job in _chunk_jobs(target)]
+        jobs = _chunk_jobs([target for target in wave if target.tensor.nbytes >= _SMALL_BYTES])
         jobs += [Job(partial(_read_small, batch)) for batch in _split(small, _BATCH_BYTES, _BATCH_TENSORS)]
         Runner(budget_bytes).run(jobs)
         arrays += jax.block_until_ready([place(target) for target in wave])
@@ -67,15 +67,23 @@ def _read_small(batch: Sequence[Target]) -> None:
         target.buffers = array if array.dtype == target.dtype else change_dtype(array, target.dtype, target.name)
 
 
-def _chunk_jobs(target: Target) -> list[Job]:
-    tensor = target.tensor
-    wanted = (
-        [boxes.whole(tensor.shape)] if target.sharding is None else _shard_boxes(target.sharding, tensor.shape).values()
-    )
-    target.buffers = buffers = {box: allocate(boxes.shape_of(box), target.dtype) for box in dict.fromkeys(wanted)}
-    change = None if tensor.dtype == target.dtype else partial(change_dtype, dtype=target.dtype, name=target.name)
-    chunks = dict.fromkeys(chunk for box in buffers for chunk in tensor.chunks(box))
-    return [Job(partial(tensor.deliver, chunk, buffers, change)) for chunk in chunks]
+def _chunk_jobs(targets: Sequence[Target]) -> list[Job]:
+    """Give each target a buffer for each distinct shard, and a job for each chunk that those touch."""
+    wanted = [
+        dict.fromkeys(
+            _shard_boxes(t.sharding, t.tensor.shape).values() if t.sharding else [boxes.whole(t.tensor.shape)]
+        )
+        for t in targets
+    ]
+    specs = [(boxes.shape_of(box), t.dtype) for t, shards in zip(targets, wanted, strict=True) for box in shards]
+    arrays, jobs = iter(allocate_large(specs)), []
+    for target, shards in zip(targets, wanted, strict=True):
+        tensor = target.tensor
+        target.buffers = buffers = {box: next(arrays) for box in shards}
+        change = None if tensor.dtype == target.dtype else partial(change_dtype, dtype=target.dtype, name=target.name)
+        chunks = dict.fromkeys(chunk for box in buffers for chunk in tensor.chunks(box))
+        jobs += [Job(partial(tensor.deliver, chunk, buffers, change)) for chunk in chunks]
+    return jobs
 
 
 def _shard_boxes(sharding: jax.sharding.Sharding, shape: Shape) -> dict[Any, Box]:

@@ -7,7 +7,7 @@ from tensorferry import boxes
 from tensorferry.boxes import Box, Shape
 from tensorferry.dtypes import DType, NDArray
 from tensorferry.errors import CorruptCheckpointError
-from tensorferry.machine import allocate_many
+from tensorferry.machine import allocate_small
 from tensorferry.serializer.manifest import block_checksums
 from tensorferry.storage.local import File
 from tensorferry.tensor import IO_BYTES, Stored
@@ -48,7 +48,7 @@ class FileTensor(Stored):
 
     @classmethod
     def read_many(cls, tensors: Sequence[Self]) -> list[NDArray]:
-        arrays = allocate_many([(tensor.shape, tensor.dtype, tensor.nbytes) for tensor in tensors])
+        arrays = allocate_small([(tensor.shape, tensor.dtype, tensor.nbytes) for tensor in tensors])
         start = 0
         for stop, tensor in enumerate(tensors, 1):
             following = tensors[stop] if stop < len(tensors) else None

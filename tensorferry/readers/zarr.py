@@ -23,11 +23,14 @@ from tensorferry import boxes
 from tensorferry.boxes import Box, Shape
 from tensorferry.dtypes import BY_NAME, NAMES, DType, NDArray, as_bytes
 from tensorferry.errors import CorruptCheckpointError
+from tensorferry.machine import worker_count
 from tensorferry.readers.kvstore import Extent, Value, bytes_of, part_of, size_of
 from tensorferry.tensor import IO_BYTES, Stored
 from tensorferry.units import MiB
 
 _READ_BYTES = 1 * MiB
+# zstd is a tenth faster when it is given a whole frame. Every worker may hold one, outside the memory budget.
+_WHOLE_FRAME_BYTES = 32 * MiB // worker_count()
 _ABSENT = 2**64 - 1  # in the index of a zarr 3 shard
 
 
@@ -145,7 +148,7 @@ class ZarrTensor(Stored):
             return
         reader: Any = io.BytesIO(value) if isinstance(value, bytes) else _ExtentReader(value)
         if self._encoding.compression == "zstd":
-            source = bytes_of(value) if size_of(value) <= IO_BYTES else reader
+            source = bytes_of(value) if size_of(value) <= _WHOLE_FRAME_BYTES else reader
             reader = zstandard.ZstdDecompressor().stream_reader(source, _READ_BYTES, read_across_frames=True)
         elif self._encoding.compression == "gzip":
             reader = gzip.GzipFile(fileobj=reader)
@@ -162,7 +165,7 @@ class ZarrTensor(Stored):
             remaining[...] = 0
             return
         while remaining.size:
-            if not (count := reader.readinto(remaining[: 4 * IO_BYTES].data)):
+            if not (count := reader.readinto(remaining[: 8 * IO_BYTES].data)):
                 raise self._damaged("a chunk is truncated")
             remaining = remaining[count:]
 
