@@ -8,6 +8,7 @@ from tensorferry.dtypes import BFLOAT16, FLOAT32, FLOATING, NAMES, DType, NDArra
 from tensorferry.errors import MappingError
 
 _STRIP_ELEMENTS = 1 << 17  # the several passes over a strip stay in cache
+_LARGEST = {dtype: float(ml_dtypes.finfo(dtype).max) for dtype in FLOATING}
 
 
 def working_dtype(*dtypes: DType) -> DType:
@@ -20,7 +21,7 @@ def recast(values: NDArray, dtype: DType, name: str, scale: float = 1.0, offset:
     out = np.empty(values.shape, dtype)
     flat_in, flat_out = contiguous(values).reshape(-1), out.reshape(-1)
     work = working_dtype(values.dtype, dtype)
-    limit = float(ml_dtypes.finfo(dtype).max)
+    limit = _LARGEST[dtype]
     with np.errstate(over="ignore", invalid="ignore"):
         for start in range(0, flat_in.size, _STRIP_ELEMENTS):
             original, target = flat_in[start : start + _STRIP_ELEMENTS], flat_out[start : start + _STRIP_ELEMENTS]

@@ -5,12 +5,14 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
+from tensorferry import boxes
+from tensorferry.boxes import Box
 from tensorferry.dtypes import NDArray
 from tensorferry.machine import worker_count
 from tensorferry.parallel import Job, Runner
 from tensorferry.serializer import grouping, scratch
 from tensorferry.serializer.grouping import Plan, Write
-from tensorferry.tensor import Fetch, Tensor, evaluate, read_many
+from tensorferry.tensor import Fetch, Stored, Tensor, evaluate, read_many
 from tensorferry.types import Progress
 
 
@@ -30,8 +32,13 @@ def execute(
         tensors = [entry.tensor for entry in write.entries]
         if write.boxes is None:
             sink(write, read_many(tensors))  # type: ignore[arg-type]
-        else:
-            sink(write, [evaluate(tensor, box, fetch) for tensor, box in zip(tensors, write.boxes, strict=True)])
+            return
+        small = dict(zip(write.small_sources, read_many(write.small_sources), strict=True))
+
+        def fetch_any(tensor: Stored, box: Box) -> NDArray:
+            return small[tensor][boxes.index(box)] if tensor in small else fetch(tensor, box)
+
+        sink(write, [evaluate(tensor, box, fetch_any) for tensor, box in zip(tensors, write.boxes, strict=True)])
 
     advance(0)
     runner = Runner(plan.budget_bytes, advance)

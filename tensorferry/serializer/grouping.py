@@ -31,6 +31,7 @@ class Write:
     """The part of each entry. None means that all are small stored tensors, read whole."""
     work_bytes: int = 0
     chunks: list[Need] = field(default_factory=list)
+    small_sources: list[Stored] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,7 @@ def _phases(schedules: list[Schedule], plain: list[Entry]) -> list[Phase]:
             write.boxes.append(piece.box)
             write.work_bytes += piece.work_bytes
             write.chunks += piece.chunks
+            write.small_sources += piece.small_sources
     for number, entry in enumerate(plain):
         write = _write_for(direct, entry, entry.offset, entry.tensor.nbytes, alone=number == 0)
         write.work_bytes = write.nbytes

@@ -14,6 +14,7 @@ from tensorferry.boxes import Box, Shape
 from tensorferry.parallel import cache_budget
 from tensorferry.tensor import IO_BYTES, Need, Stored, Tensor, trace
 
+_SMALL_BYTES = 1 << 16  # below this, a read of its own costs more than the bytes do
 _RUN_BYTES = 256  # a column narrower than this wastes most of each cache line and page that it touches
 _PIECES_PER_BUDGET = 16  # a piece in the making takes about four times its size, and two run beside the cache
 
@@ -35,6 +36,8 @@ class Piece(msgspec.Struct, gc=False):
     work_bytes: int
     chunks: list[Need]
     """The chunks that it shares with other pieces."""
+    small_sources: list[Stored]
+    """The small tensors that only it needs, which can be read together."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +57,7 @@ def make(group: list[Entry], budget_bytes: int) -> Schedule:
     # With no cache to make room for, pieces can be large, which keeps the scratch file's fragments large.
     pieces, needs, _ = _cut(group, largest, largest)
     for piece in pieces:
-        piece.chunks = []
+        piece.chunks, piece.small_sources = [], []
     return Schedule(pieces, read_bytes, spilled=needs)
 
 
@@ -79,9 +82,12 @@ def _cut(group: list[Entry], piece_bytes: int, max_piece_bytes: int) -> tuple[li
                 if number == 0 and chunks:
                     rank = (source_rank[source], chunks[-1][1])
             uses.update(chunks)
-            ranked.append((rank, Piece(entry, box, work_bytes, chunks)))
+            ranked.append((rank, Piece(entry, box, work_bytes, chunks, [])))
     pieces = [piece for _, piece in sorted(ranked, key=lambda pair: pair[0])]
     for piece in pieces:
+        piece.small_sources = [
+            s for s, box in piece.chunks if uses[s, box] == 1 and s.bytes_in(box) == s.nbytes <= _SMALL_BYTES
+        ]
         piece.chunks = [chunk for chunk in dict.fromkeys(piece.chunks) if uses[chunk] > 1]
     return pieces, list(all_needs), sum(source.stored_bytes for source in source_rank)
 
