@@ -127,14 +127,14 @@ def read_directly(tensor: Stored, box: Box) -> NDArray:
 
 def evaluate(tensor: Tensor, box: Box, fetch: Fetch = read_directly) -> NDArray:
     """The values of `box` in C order, with stored values coming from `fetch`."""
+    return contiguous(_values(tensor, box, fetch))
 
-    def values(tensor: Tensor, box: Box) -> NDArray:
-        if isinstance(tensor, Derived):
-            return tensor.compute(box, [values(*part) for part in tensor.inputs(box)])
-        assert isinstance(tensor, Stored)
-        return fetch(tensor, box)
 
-    return contiguous(values(tensor, box))
+def _values(tensor: Tensor, box: Box, fetch: Fetch) -> NDArray:
+    if isinstance(tensor, Derived):
+        return tensor.compute(box, [_values(*part, fetch) for part in tensor.inputs(box)])
+    assert isinstance(tensor, Stored)
+    return fetch(tensor, box)
 
 
 def trace(tensor: Tensor, box: Box) -> tuple[list[Need], int]:

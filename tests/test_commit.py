@@ -239,6 +239,22 @@ def test_a_second_writer_is_turned_away(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.parametrize("moment", ["first", "last"])
+def test_without_locks_an_overtaken_writer_fails_and_the_other_is_whole(tmp_path, monkeypatch, moment):
+    def no_locks(*arguments):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    def overtake(done_bytes, total_bytes):
+        if done_bytes == (0 if moment == "first" else total_bytes):
+            tensorferry.save(tmp_path / "c", tree(2))
+
+    tensorferry.save(tmp_path / "source", tree(1))
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    with pytest.raises(StorageError):
+        tensorferry.convert(tmp_path / "source", tmp_path / "c", progress=overtake)
+    assert value_in(tmp_path / "c") == 2
+
+
 def test_of_racing_writers_exactly_one_wins(tmp_path):
     code = """
         import sys, numpy as np, tensorferry.stages.save

@@ -100,3 +100,15 @@ def test_a_loaded_array_outlives_its_neighbours_and_does_not_hold_their_memory(t
     gc.collect()
     assert before - psutil.Process().memory_info().rss > 130e6
     assert (view == 4).all() and (on_device == 1).all()
+
+
+def test_many_small_tensors_are_not_kept(tmp_path):
+    """The cycle collector is paused during a conversion, so one reference cycle around a batch would hold them all."""
+    tensorferry.save(tmp_path / "c", [np.zeros(15_000, np.float32)] * 4000)
+    code = """
+        import tensorferry.stages.convert
+        before = peak_bytes()
+        tensorferry.convert(*sys.argv[1:], dtype="bf16", memory="32MB")
+        print(peak_bytes() - before)
+    """
+    assert int(run_python(PEAK + code, tmp_path / "c", tmp_path / "out")) < 100e6

@@ -123,14 +123,14 @@ class _Placer:
                 shape, sharding, lambda i: by_box[boxes.from_slices(i or (), shape)], dtype
             )
 
-        first: list[jax.Array] = []
+        abstract: list[Any] = []
 
         def put_like_first(buffers: Any) -> jax.Array:
             # The public calls spend 30 microseconds in Python to reach this one, which takes 4. Making the first
             # array through them checks the sharding and supplies the abstract value.
-            if not first:
-                first.append(put(buffers))
-                return first[0]
-            return jaxlib.xla_client.batched_device_put(first[0].aval, sharding, shards(buffers), devices, committed)
+            if not abstract:
+                abstract.append((array := put(buffers)).aval)
+                return array
+            return jaxlib.xla_client.batched_device_put(abstract[0], sharding, shards(buffers), devices, committed)
 
         return put_like_first if hasattr(jaxlib.xla_client, "batched_device_put") else put

@@ -94,6 +94,10 @@ def _locked(destination: Path) -> Iterator[None]:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise StorageError(f"Another process is writing {destination}. Wait for it to finish.") from None
+            except OSError as error:
+                # Some cluster file systems have no locks. A second writer then makes the first fail, and no worse.
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+                    raise
             if not os.fstat(lock.fileno()).st_nlink:  # the last holder removed it after we opened it
                 continue
             try:
