@@ -35,6 +35,15 @@ def random_tree(count: int, shape: tuple[int, ...]) -> dict[str, jax.Array]:
     return jax.block_until_ready({f"tensor_{number}": jnp.array(array) for number, array in enumerate(arrays)})
 
 
+def settle() -> None:
+    """Touch some memory and free it, so that every contender starts with pages that the machine really has.
+
+    A virtual machine may hand idle memory back to its host. Whoever touches it next then pays about half a second for
+    each gigabyte, which would make the comparison a lottery.
+    """
+    np.ones(3 << 30, np.uint8)
+
+
 def orbax_checkpointer(name: str) -> ocp.Checkpointer:
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=name == ORBAX))
 
@@ -73,7 +82,7 @@ def measure(title: str, tree: dict[str, jax.Array], names: list[str], folder: Pa
     def clear(name: str) -> None:
         shutil.rmtree(paths[name], ignore_errors=True)
 
-    saves = interleave({name: partial(save, name, paths[name], tree, buffers) for name in names}, rounds, clear)
+    saves = interleave({name: partial(save, name, paths[name], tree, buffers) for name in names}, rounds, clear, settle)
     loaders = {name: partial(load, name, paths[name], like) for name in names if name != BARE}
     loaded = loaders[OURS]()
     if not all(
@@ -81,7 +90,7 @@ def measure(title: str, tree: dict[str, jax.Array], names: list[str], folder: Pa
     ):
         raise AssertionError("Tensorferry did not load what it saved.")
     del loaded
-    medians = [report(f"Save {title}", saves), report(f"Load {title}", interleave(loaders, rounds))]
+    medians = [report(f"Save {title}", saves), report(f"Load {title}", interleave(loaders, rounds, settle=settle))]
     for name in names:
         clear(name)
     return medians

@@ -18,7 +18,10 @@ def describe_machine(folder: object) -> str:
 
 
 def interleave(
-    contenders: dict[str, Callable[[], object]], rounds: int, before: Callable[[str], None] = lambda _: None
+    contenders: dict[str, Callable[[], object]],
+    rounds: int,
+    before: Callable[[str], None] = lambda _: None,
+    settle: Callable[[], None] = lambda: None,
 ) -> dict[str, list[float]]:
     """Seconds for each round. The contenders take turns, and each round starts with a different one."""
     names = list(contenders)
@@ -28,6 +31,7 @@ def interleave(
             before(name)
             os.sync()  # so that nobody pays for another's dirty pages
             gc.collect()
+            settle()
             start = time.perf_counter()
             result = contenders[name]()
             seconds[name].append(time.perf_counter() - start)
