@@ -9,6 +9,7 @@ from tensorferry.checkpoint import Array, Checkpoint, Constant, Leaves, name_of
 from tensorferry.errors import MappingError, listing
 from tensorferry.host_tensor import HostTensor
 from tensorferry.layouts import scan
+from tensorferry.layouts.base import CONFIG
 from tensorferry.layouts.mapping import Tensors
 from tensorferry.layouts.report import Report
 from tensorferry.layouts.table import Table
@@ -63,7 +64,7 @@ def find_weights(checkpoint: Checkpoint, custom: Table | None, report: Report, *
             )
         if roots:
             return _below(roots.pop(), layout, tensors)
-    if "config.json" in checkpoint.side_files or (custom and not custom_is_source):
+    if CONFIG in checkpoint.side_files or (custom and not custom_is_source):
         return Weights("huggingface", tensors)
     raise MappingError(
         f"The layout of {checkpoint.uri} is not Hugging Face's, MaxText's or Tunix's: it holds {listing(tensors)}. "

@@ -57,7 +57,7 @@ def execute(
 def drain(tensors: Iterable[Tensor], budget_bytes: int, scratch_folder: Path | None) -> None:
     """Compute every value and keep none, for the errors that this raises."""
     named = ((str(number), tensor) for number, tensor in enumerate(tensors))
-    plan = grouping.plan(named, budget_bytes=budget_bytes, max_file_bytes=1 << 62)
+    plan = grouping.plan(named, budget_bytes=budget_bytes, max_file_bytes=grouping.ONE_FILE_BYTES)
     execute(plan, lambda write, arrays: None, scratch_folder, None)
 
 

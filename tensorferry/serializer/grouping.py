@@ -15,6 +15,9 @@ from tensorferry.serializer import header, manifest, schedule
 from tensorferry.serializer.schedule import Entry, Schedule
 from tensorferry.tensor import IO_BYTES, Need, Stored, Tensor, sources
 
+ONE_FILE_BYTES = 1 << 62
+"""A `max_file_bytes` that never starts a second file."""
+
 _BATCH_TENSORS = 1024  # what one vectored write takes
 _HEADER_ENTRY_BYTES = 100  # beyond the name and the shape
 

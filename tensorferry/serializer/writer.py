@@ -56,7 +56,7 @@ def prepare(
 
 
 def write(output: Output, folder: Path, scratch_folder: Path | None = None, progress: Progress | None = None) -> None:
-    """Fill the empty `folder`. Nothing is synced here: the commit does that."""
+    """Fill the empty `folder`. Only the commit makes all of it durable."""
     plan, checkpoint = output.plan, output.checkpoint
     paths = [folder / name for name in output.file_names]
     for path, file in zip(paths, plan.files, strict=True):

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tensorferry.checkpoint import Checkpoint
@@ -16,6 +17,7 @@ from tensorferry.layouts.translation import TARGETS, Options
 from tensorferry.machine import gc_paused
 from tensorferry.readers import open_checkpoint
 from tensorferry.readers.side_files import HUGGINGFACE_PATTERNS
+from tensorferry.serializer.grouping import ONE_FILE_BYTES
 from tensorferry.stages import requests
 from tensorferry.stages.requests import ConvertRequest
 from tensorferry.stages.transfer import transfer
@@ -23,7 +25,7 @@ from tensorferry.storage import hub
 from tensorferry.types import PathLike, Progress, Result
 from tensorferry.units import parse_size
 
-_HUB_PATTERNS = (*HUGGINGFACE_PATTERNS, "model*.safetensors*", "adapter_model.safetensors")
+_HUB_PATTERNS = (*HUGGINGFACE_PATTERNS, "model*.safetensors*", PEFT_WEIGHTS)
 _TARGET_ALIASES = {"hf": "huggingface", "hugging-face": "huggingface", "maxtext-scanned": "maxtext"}
 _ROPE_ORDERS = ("interleaved", "split")
 
@@ -88,12 +90,13 @@ def run(request: ConvertRequest, progress: Progress | None = None) -> Result:
         for name in whole.other_items:
             translation.report.leave_out(f"the step's {name}")
         if translation.plain_file == PEFT_WEIGHTS:
-            max_file_bytes = 1 << 62  # PEFT reads a single file
+            max_file_bytes = ONE_FILE_BYTES  # PEFT reads a single file
 
         recipe: list[Any] = [to, str(dtype), table, request.patterns, request.rename, request.vocab_size]
         recipe += [request.lora_alpha, base and [base.config.document, base.rope_order]]
         recipe += [(each.metadata, each.side_files.get(PEFT_CONFIG)) for each in (whole, adapter) if each]
         provenance = {"source": origin, "base": base and base.origin, "lora": adapter_origin}
+        base_is_local = request.base and base and not base.origin.startswith("hf://")
         return transfer(
             request,
             [whole, adapter] if adapter else [whole],
@@ -101,6 +104,7 @@ def run(request: ConvertRequest, progress: Progress | None = None) -> Result:
             recipe=recipe,
             provenance=provenance,
             max_file_bytes=max_file_bytes,
+            base_path=Path(base.origin) if base and base_is_local else None,
             dry_run=request.dry_run,
             progress=progress,
         )

@@ -25,8 +25,10 @@ def is_occupied(path: Path) -> bool:
     return path.exists() and (not path.is_dir() or any(path.iterdir()))
 
 
-def require_replaceable(path: Path, inner: tuple[int, str] | None = None, *, overwrite: bool) -> None:
-    """Raise unless the occupied `path` may be replaced. `inner` is the step and item that will be written under it."""
+def require_writable(path: Path, inner: tuple[int, str] | None = None, *, overwrite: bool) -> None:
+    """Raise unless `path` is free or may be replaced. `inner` is the step and item that will be written under it."""
+    if not is_occupied(path):
+        return
     if not path.is_dir():
         raise DestinationError(f"{path} already exists and is a file. A checkpoint is a folder: choose another path.")
     if foreign := _foreign(path, inner):

@@ -11,7 +11,7 @@ from tensorferry.serializer import writer
 from tensorferry.serializer.manifest import COMMIT_MARKER
 from tensorferry.serializer.orbax_index import STEP_METADATA, step_metadata
 from tensorferry.serializer.writer import Output
-from tensorferry.stages.occupancy import is_occupied, is_step, require_replaceable
+from tensorferry.stages.occupancy import is_occupied, is_step, require_writable
 from tensorferry.storage import local
 from tensorferry.storage.commit import transaction
 from tensorferry.types import Progress
@@ -37,14 +37,16 @@ def publish(
         if replace := is_occupied(destination):
             if already_done(destination / relative):
                 return False
-            require_replaceable(destination, inner, overwrite=overwrite)
+            require_writable(destination, inner, overwrite=overwrite)
         before_writing()
         built = current.staging / relative
         _build(output, built, scratch, progress)
+        step_folder, item = (built.parent, inner[1]) if inner else (built, None)
         if output.orbax_names is not None:
-            _describe_step(output, built.parent if inner else built, inner[1] if inner else None)
-        for folder in dict.fromkeys([built, built.parent if inner else built]):
-            _mark(folder)
+            _describe_step(output, step_folder, item)
+        _mark(built)
+        if inner:
+            _mark(step_folder)
         current.publish(current.staging, destination, replace=replace)
     return True
 
@@ -73,8 +75,7 @@ def item_target(step_folder: Path, item: str, *, overwrite: bool) -> Path:
     if item != "default" and locate.format_of(step_folder):
         raise DestinationError(f"{step_folder} already exists as a checkpoint with no items, so it cannot gain one.")
     target = step_folder / item if is_step(step_folder) else step_folder
-    if is_occupied(target):
-        require_replaceable(target, overwrite=overwrite)
+    require_writable(target, overwrite=overwrite)
     return target
 
 

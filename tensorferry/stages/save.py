@@ -16,7 +16,7 @@ from tensorferry.readers import native
 from tensorferry.schema import pytree
 from tensorferry.serializer import writer
 from tensorferry.stages import functions
-from tensorferry.stages.occupancy import is_occupied, require_replaceable
+from tensorferry.stages.occupancy import require_writable
 from tensorferry.stages.publish import item_target, publish, publish_item
 from tensorferry.stages.requests import SaveRequest
 from tensorferry.storage.local import destination_path
@@ -47,8 +47,8 @@ def run(request: SaveRequest, progress: Progress | None = None) -> Result:
             return done
         if request.step is not None:
             item_target(target.parent, target.name, overwrite=request.overwrite)
-        elif is_occupied(target):
-            require_replaceable(target, overwrite=request.overwrite)
+        else:
+            require_writable(target, overwrite=request.overwrite)
     tree = functions.call(request.function, request.arguments)
     if tree is None:
         raise RequestError(f"{request.function} returned None. It must return the pytree to save.")

@@ -20,7 +20,7 @@ from tensorferry.readers import native
 from tensorferry.serializer import scratch, writer
 from tensorferry.serializer.executor import drain
 from tensorferry.serializer.writer import Output
-from tensorferry.stages.occupancy import is_occupied, require_replaceable
+from tensorferry.stages.occupancy import require_writable
 from tensorferry.stages.publish import publish
 from tensorferry.stages.requests import ConvertRequest, ExportRequest
 from tensorferry.storage.local import destination_path, local_path
@@ -40,6 +40,7 @@ def transfer(
     recipe: object,
     provenance: dict[str, Any],
     max_file_bytes: int | None = None,
+    base_path: Path | None = None,
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> Result:
@@ -48,8 +49,7 @@ def transfer(
     destination = destination_path(request.destination)
     for each in inputs:
         _require_apart(Path(each.uri).resolve(), destination)
-    base = Path(provenance["base"]) if isinstance(request, ConvertRequest) and request.base else None
-    if base and base.is_absolute() and base.resolve().is_relative_to(destination):
+    if base_path and base_path.resolve().is_relative_to(destination):
         raise DestinationError(f"The destination {destination} holds the base. Choose a separate folder.")
     digest = xxh3_128(msgspec.json.encode([tensorferry.__version__, recipe, max_file_bytes]))
     provenance = provenance | {
@@ -164,8 +164,7 @@ def _describe(output: Output, inputs: list[Checkpoint], process_bytes: int) -> R
 
 def _obstacle(destination: Path, translation: Translation, request: ConvertRequest | ExportRequest) -> str | None:
     try:
-        if is_occupied(destination):
-            require_replaceable(destination, translation.inner, overwrite=request.overwrite)
+        require_writable(destination, translation.inner, overwrite=request.overwrite)
     except DestinationError as error:
         return str(error)
     return None
