@@ -47,12 +47,18 @@ __all__ = [
 ]
 
 _MODULES = {
+    "DataProcessor": "serving.processor",
+    "JaxDataProcessor": "serving.jax_processor",
+    "TfDataProcessor": "serving.tf_processor",
     "convert": "stages.convert",
+    "diff": "stages.diff",
     "export": "stages.export",
     "inspect": "stages.inspect",
     "load": "stages.load",
     "load_exported": "serving.bundle",
     "save": "stages.save",
+    "save_async": "stages.save_async",
+    "verify": "stages.verify",
 }
 
 if not TYPE_CHECKING:
