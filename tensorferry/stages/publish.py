@@ -25,12 +25,14 @@ def publish(
     overwrite: bool,
     already_done: Callable[[Path], bool] = lambda _: False,
     before_writing: Callable[[], None] = lambda: None,
+    check: Callable[[Path], None] | None = None,
     scratch: Path | None = None,
     progress: Progress | None = None,
 ) -> bool:
     """Make `destination` the checkpoint, or a root that holds it as the step and item `inner`.
 
-    Returns False, having written nothing, if `already_done` accepts the checkpoint that is there.
+    Returns False, having written nothing, if `already_done` accepts the checkpoint that is there. `check` is given
+    the finished checkpoint before the commit, which it prevents by raising.
     """
     relative = Path(*map(str, inner or ()))
     with transaction(destination) as current:
@@ -47,6 +49,8 @@ def publish(
         _mark(built)
         if inner:
             _mark(step_folder)
+        if check:
+            check(built)
         current.publish(current.staging, destination, replace=replace)
     return True
 

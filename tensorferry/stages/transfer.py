@@ -1,6 +1,7 @@
 """What `convert` and `export` share: plan a checkpoint made from another, and publish it unless it is already there."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -42,6 +43,7 @@ def transfer(
     max_file_bytes: int | None = None,
     base_path: Path | None = None,
     dry_run: bool = False,
+    check: Callable[[Path], None] | None = None,
     progress: Progress | None = None,
 ) -> Result:
     """`inputs` starts with the source. `recipe` is everything else, as JSON, that decides the tensors' values."""
@@ -93,6 +95,7 @@ def transfer(
         overwrite=request.overwrite,
         already_done=partial(_holds, checkpoint, budget_bytes, scratch_folder, compare=not request.overwrite),
         before_writing=partial(drain, translation.report.checks, budget_bytes, scratch_folder),
+        check=check,
         scratch=scratch_folder,
         progress=progress,
     )
