@@ -55,10 +55,23 @@ class ConvertRequest(_FromSource, frozen=True, kw_only=True, tag="convert"):
 
 
 class ExportRequest(_FromSource, frozen=True, kw_only=True, tag="export"):
-    function: str
-    inputs: list[Any]
+    """The fields up to `examples` are the default signature. Each of `signatures` has those fields too."""
+
+    function: str = ""
+    inputs: list[Any] | str | dict[str, Any] | None = None
     arguments: dict[str, Any] = {}
-    platforms: list[str] = []
+    preprocessors: Any = None
+    postprocessors: Any = None
+    constraints: str | list[str] = []
+    examples: Any = None
+    signatures: str | dict[str, Any] = {}
+    format: str = "stablehlo"
+    platforms: str | list[str] = []
+    mesh: str | dict[str, int] = {}
+    shardings: dict[str, str | list[str | list[str] | None]] = {}
+    version: int | None = None
+    validate: bool = True
+    atol: float | None = None
 
 
 Request: TypeAlias = SaveRequest | ConvertRequest | ExportRequest
