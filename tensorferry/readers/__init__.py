@@ -1,18 +1,25 @@
 """Open what is at a path as a `Checkpoint`, from metadata alone."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorferry.checkpoint import Checkpoint
 from tensorferry.readers import locate, native, orbax, safetensors
+from tensorferry.serializer import header
 from tensorferry.storage.local import local_path
 from tensorferry.types import PathLike
 
 _READERS = {"tensorferry": native.read, "orbax": orbax.read, "safetensors": safetensors.read}
 
 
-def open_checkpoint(path: PathLike, *, step: int | None = None, item: str | None = None) -> Checkpoint:
-    """`path` is a manager root, a step, an item, a Hugging Face folder or one file."""
-    found = locate.find(local_path(path), step, item)
+def open_checkpoint(
+    path: PathLike, *, step: int | None = None, item: str | None = None, lenient: bool = False
+) -> Checkpoint:
+    """`path` is a manager root, a step, an item, a Hugging Face folder or one file.
+
+    With `lenient`, `step` is ignored where there are no steps, and `item` where there are no items.
+    """
+    found = locate.find(local_path(path), step, item, lenient=lenient)
     checkpoint = _READERS[found.format](found.path)
     beside = sorted(found.path.parent.iterdir()) if found.item else []
     checkpoint = replace(checkpoint, other_items=[p.name for p in beside if p.is_dir() and p != found.path])
@@ -20,3 +27,14 @@ def open_checkpoint(path: PathLike, *, step: int | None = None, item: str | None
     return replace(
         checkpoint, format=found.format, uri=str(found.path), step=found.step, item=found.item, metadata=metadata
     )
+
+
+def views_for_other_readers(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
+    """A checkpoint that we wrote, as each index that it has for another library describes it."""
+    if checkpoint.format != "tensorferry":
+        return
+    folder = local_path(checkpoint.uri)
+    if has_orbax_index := locate.has_orbax_index(folder):
+        yield replace(orbax.read(folder), format="Orbax")
+    if not has_orbax_index or (folder / header.INDEX).exists():
+        yield replace(safetensors.read(folder), format="safetensors")

@@ -32,9 +32,13 @@ def format_of(path: Path) -> str | None:
         return "safetensors"
     if (path / MANIFEST).exists():
         return "tensorferry"
-    if any((path / name).is_file() for name in (TREE_METADATA, OCDBT_MANIFEST)):
+    if has_orbax_index(path):
         return "orbax"
     return "safetensors" if any(path.glob("*.safetensors")) or any(path.glob("*.safetensors.index.json")) else None
+
+
+def has_orbax_index(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (TREE_METADATA, OCDBT_MANIFEST))
 
 
 def step_number(path: Path) -> int | None:
@@ -72,7 +76,7 @@ def finished_steps(root: Path) -> dict[int, Path]:
     return dict(sorted(series[min(series, default="")].items()))
 
 
-def find(path: Path, step: int | None, item: str | None) -> Location:
+def find(path: Path, step: int | None, item: str | None, *, lenient: bool = False) -> Location:
     if step is not None and not hasattr(step, "__index__"):
         raise UsageError(f"step must be a whole number, not {step!r}.")
     step = None if step is None else int(step)
@@ -96,7 +100,7 @@ def find(path: Path, step: int | None, item: str | None) -> Location:
     is_named_step = is_named_step or is_item or step_folder.name.isdigit()  # a model's name may end in a number too
     found_step, found_item = step_number(step_folder) if is_named_step else None, path.name if is_item else None
     for what, asked, found in (("step", step, found_step), ("item", item, found_item)):
-        if asked is not None and asked != found:
+        if asked is not None and asked != found and not (lenient and found is None):
             actual = f"has no {what}s" if found is None else f"is {what} {found!r}"
             raise RequestError(f"The {what} {asked!r} was asked for, but {path} {actual}.")
     custom = step_metadata(step_folder).get("custom_metadata")

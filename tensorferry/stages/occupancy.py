@@ -50,8 +50,7 @@ def _foreign(folder: Path, inner: tuple[int, str] | None) -> list[Path]:
     """What `folder` holds apart from the one checkpoint that this write stands in for."""
     children = [child for child in sorted(folder.iterdir()) if child.name not in _MARKERS]
     if locate.format_of(folder):
-        is_orbax = any((folder / name).exists() for name in (orbax_index.TREE_METADATA, ocdbt.MANIFEST))
-        patterns = (*_FOLDER_PATTERNS, *(_ORBAX_PATTERNS if is_orbax else ()))
+        patterns = (*_FOLDER_PATTERNS, *(_ORBAX_PATTERNS if locate.has_orbax_index(folder) else ()))
         ours = {name.partition("/")[0] for name in _manifest_field(folder, "side_files")}
         unknown = [c for c in children if c.name not in ours and not any(fnmatchcase(c.name, p) for p in patterns)]
         return [child for child in unknown if not any((child / name).exists() for name in (".zarray", "zarr.json"))]

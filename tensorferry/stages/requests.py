@@ -8,9 +8,12 @@ import msgspec
 from tensorferry.errors import UsageError
 
 
-class _Request(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="stage"):
-    destination: str
+class _Stage(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="stage"):
     step: int | None = None
+
+
+class _Request(_Stage, frozen=True, kw_only=True):
+    destination: str
     overwrite: bool = False
 
 
@@ -38,7 +41,7 @@ class _FromSource(_Request, frozen=True, kw_only=True):
 
     @property
     def patterns(self) -> list[str]:
-        return [self.select] if isinstance(self.select, str) else self.select
+        return patterns_of(self.select)
 
 
 class ConvertRequest(_FromSource, frozen=True, kw_only=True, tag="convert"):
@@ -74,9 +77,36 @@ class ExportRequest(_FromSource, frozen=True, kw_only=True, tag="export"):
     atol: float | None = None
 
 
-Request: TypeAlias = SaveRequest | ConvertRequest | ExportRequest
+class _Check(_Stage, frozen=True, kw_only=True):
+    """A stage that only reads. `step` and `item` choose in the source."""
 
-R = TypeVar("R", bound=_Request)
+    source: str
+    item: str | None = None
+    select: str | list[str] = []
+    memory: int | str | None = None
+
+
+class VerifyRequest(_Check, frozen=True, kw_only=True, tag="verify"):
+    allow_non_finite: bool = False
+
+
+class DiffRequest(_Check, frozen=True, kw_only=True, tag="diff"):
+    """`source` is side A, and `other` is side B."""
+
+    other: str
+    step_b: int | None = None
+    item_b: str | None = None
+    atol: float | None = None
+    scratch: str | None = None
+
+
+Request: TypeAlias = SaveRequest | ConvertRequest | ExportRequest | VerifyRequest | DiffRequest
+
+R = TypeVar("R", bound=_Stage)
+
+
+def patterns_of(select: str | list[str]) -> list[str]:
+    return [select] if isinstance(select, str) else select
 
 
 def build(kind: type[R], **fields: Any) -> R:

@@ -16,21 +16,18 @@ from tensorferry.derived import Expected
 from tensorferry.dtypes import NAMES
 from tensorferry.errors import DestinationError, TensorferryError
 from tensorferry.layouts.translation import Translation
-from tensorferry.machine import MIN_BUDGET_BYTES, memory_budget, worker_count
+from tensorferry.machine import memory_budget, worker_count
 from tensorferry.readers import native
 from tensorferry.serializer import scratch, writer
 from tensorferry.serializer.executor import drain
 from tensorferry.serializer.writer import Output
+from tensorferry.stages.budget import working_budget
 from tensorferry.stages.occupancy import require_writable
 from tensorferry.stages.publish import publish
 from tensorferry.stages.requests import ConvertRequest, ExportRequest
 from tensorferry.storage.local import destination_path, local_path
 from tensorferry.tensor import sources
 from tensorferry.types import Progress, Result
-
-_PROCESS_BYTES = 250_000_000  # the interpreter, its libraries and the plan
-_TENSOR_BYTES = 2500  # the plan's records for one tensor, as measured
-_TENSOR_ALLOWANCE_BYTES = 190_000_000
 
 
 def transfer(
@@ -61,10 +58,9 @@ def transfer(
         "stamps": [each.stamp for each in inputs],
     }
     checkpoint = replace(translation.checkpoint, provenance=provenance)
-    # The allowance for the process covers about 75,000 tensors. The records of any more come out of the budget.
-    surplus_bytes = max(0, _TENSOR_BYTES * max(len(source.leaves), len(checkpoint.leaves)) - _TENSOR_ALLOWANCE_BYTES)
-    requested_bytes = memory_budget(request.memory)
-    budget_bytes = max(requested_bytes - surplus_bytes, min(requested_bytes, MIN_BUDGET_BYTES))
+    tensor_count = max(len(source.leaves), len(checkpoint.leaves))
+    side_bytes = sum(map(len, checkpoint.side_files.values()))
+    budget_bytes, process_bytes = working_budget(memory_budget(request.memory), tensor_count, 2 * side_bytes)
     output = writer.prepare(
         checkpoint, budget_bytes=budget_bytes, max_file_bytes=max_file_bytes, plain_file=translation.plain_file
     )
@@ -85,7 +81,7 @@ def transfer(
         "notes": translation.report.notes,
     }
     if dry_run:
-        described = _describe(output, inputs, _PROCESS_BYTES + surplus_bytes)
+        described = _describe(output, inputs, process_bytes)
         pending = {"data_checks": len(translation.report.checks)}
         return result | {"plan": described | pending | {"obstacle": _obstacle(destination, translation, request)}}
     written = publish(
