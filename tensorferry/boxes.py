@@ -77,6 +77,19 @@ def contiguous_cell(shape: Shape, elements: int, multiple_of: Shape | None = Non
     return tuple(reversed(cell))
 
 
+def even_cell(shape: Shape, elements: int, at_least: int) -> Shape:
+    """A contiguous cell that divides the shape. It exceeds `elements` only to avoid being under `at_least`."""
+    cell = contiguous_cell(shape, elements)
+    axis = next((axis for axis in reversed(range(len(shape))) if cell[axis] < shape[axis]), None)
+    if axis is None:
+        return cell
+    size, row = shape[axis], math.prod(cell[axis + 1 :])
+    divisors = sorted(d for low in range(1, math.isqrt(size) + 1) if size % low == 0 for d in (low, size // low))
+    large_enough = [d for d in divisors if d * row >= at_least] or [size]
+    rows = max((d for d in large_enough if d <= cell[axis]), default=large_enough[0])
+    return (*cell[:axis], rows, *cell[axis + 1 :])
+
+
 def flat_start(box: Box, shape: Shape) -> int:
     """The C-order position of the first element of `box`."""
     position = 0

@@ -42,6 +42,21 @@ class Sharding(msgspec.Struct, frozen=True, omit_defaults=True):
     device_ids: tuple[int, ...] = ()
     spec: tuple[str | tuple[str, ...] | None, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.device is not None:  # JAX has renamed its CPU devices
+            msgspec.structs.force_setattr(self, "device", self.device.replace("TFRT_CPU_", "cpu:"))
+
+
+class Composite(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A sparse or ragged tensor. Its parts are ordinary arrays one level below its name, and each carries this."""
+
+    kind: TensorKind
+    form: str
+    """The class that it had."""
+    shape: tuple[int, ...] = ()
+    flags: tuple[str, ...] = ()
+    """The options of that class that were on."""
+
 
 class Array(msgspec.Struct, frozen=True, gc=False):
     """A leaf with tensor data."""
@@ -50,6 +65,7 @@ class Array(msgspec.Struct, frozen=True, gc=False):
     kind: TensorKind = TensorKind.DENSE
     sharding: Sharding | None = None
     key_impl: str | None = None
+    composite: Composite | None = None
 
 
 class Constant(msgspec.Struct, frozen=True, omit_defaults=True):

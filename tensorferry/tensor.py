@@ -2,7 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Self, TypeAlias
 
@@ -17,6 +19,9 @@ from tensorferry.units import MiB
 
 IO_BYTES = 4 * MiB
 """The usual size of one read or write: large enough to hide the interpreter, small enough to stay in cache."""
+
+Change: TypeAlias = Callable[[NDArray], NDArray] | None
+"""What to do to each value between reading it and placing it."""
 
 
 class Tensor:
@@ -51,12 +56,17 @@ class Stored(Tensor, ABC):
         return self.chunk
 
     @property
+    def grain(self) -> Shape:
+        """The smallest part of a chunk that can be read without the rest."""
+        return self.chunk
+
+    @property
     def stored_bytes(self) -> int:
         return self.nbytes
 
     @abstractmethod
     def read_chunk(self, chunk: Box, out: NDArray) -> None:
-        """Fill the C-contiguous `out` with one whole chunk."""
+        """Fill the C-contiguous `out` with one whole chunk, or one grain of it."""
 
     def stream(self, chunk: Box) -> Iterator[tuple[Box, NDArray]]:
         """One chunk, slab by slab. A slab's array is valid until the next is asked for."""
@@ -75,12 +85,25 @@ class Stored(Tensor, ABC):
         return out
 
     def read_into(self, box: Box, out: NDArray) -> None:
-        for chunk in self.chunks(box):
-            self.deliver(chunk, {box: out})
+        for read in self.readers({box: out}):
+            read()
 
-    def deliver(
-        self, chunk: Box, targets: dict[Box, NDArray], change: Callable[[NDArray], NDArray] | None = None
-    ) -> None:
+    def readers(self, targets: dict[Box, NDArray], change: Change = None) -> Iterator[Callable[[], None]]:
+        """Independent calls that together fill `targets`. They read only the grains that those touch, once each."""
+        parts: defaultdict[Box, dict[Box, NDArray]] = defaultdict(dict)
+        for box, out in targets.items():
+            for chunk in self.chunks(box):
+                parts[chunk][box] = out
+        for chunk, served in parts.items():
+            commons = [boxes.intersect(box, chunk) or () for box in served]
+            pieces = [chunk]
+            if sum(map(boxes.volume, commons)) < boxes.volume(chunk):
+                grains = dict.fromkeys(cell for common in commons for cell in boxes.cells(common, self.grain, chunk))
+                pieces = list(grains) if sum(map(boxes.volume, grains)) < boxes.volume(chunk) else pieces
+            for piece in pieces:
+                yield partial(self.deliver, piece, served, change)
+
+    def deliver(self, chunk: Box, targets: dict[Box, NDArray], change: Change = None) -> None:
         """Read a chunk once, and copy its parts, through `change`, into each array of `targets` that it overlaps."""
         overlapping = {box: out for box, out in targets.items() if boxes.intersect(box, chunk) is not None}
         if len(overlapping) == 1 and change is None:

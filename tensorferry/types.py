@@ -2,8 +2,8 @@
 
 import enum
 import os
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -22,3 +22,17 @@ class TensorKind(enum.StrEnum):
     NUMPY_SCALAR = "numpy_scalar"
     SCALAR = "scalar"
     PRNG_KEY = "prng_key"
+    SPARSE_COO = "sparse_coo"
+    SPARSE_CSR = "sparse_csr"
+    RAGGED = "ragged"
+
+
+Selector: TypeAlias = slice | Sequence[int]
+"""The positions to take from one dimension of a tensor."""
+
+
+class Ragged(NamedTuple):
+    """Rows of different lengths: row `i` is `values[row_splits[i] : row_splits[i + 1]]`."""
+
+    values: Any
+    row_splits: Any

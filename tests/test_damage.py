@@ -64,8 +64,8 @@ def test_a_missing_file(saved, pattern):
 
 
 def test_a_later_format_version_asks_for_an_upgrade(saved):
-    (saved / "tensorferry.json").write_text('{"format": "tensorferry", "version": 2, "leaves": {}}')
-    with pytest.raises(CorruptCheckpointError, match=r"format version 2.*Upgrade"):
+    (saved / "tensorferry.json").write_text('{"format": "tensorferry", "version": 3, "leaves": {}}')
+    with pytest.raises(CorruptCheckpointError, match=r"format version 3.*Upgrade"):
         tensorferry.load(saved)
 
 

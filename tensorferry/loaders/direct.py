@@ -76,13 +76,13 @@ def _chunk_jobs(targets: Sequence[Target]) -> list[Job]:
         for t in targets
     ]
     specs = [(boxes.shape_of(box), t.dtype) for t, shards in zip(targets, wanted, strict=True) for box in shards]
-    arrays, jobs = iter(allocate_large(specs)), []
+    arrays = iter(allocate_large(specs))
+    jobs: list[Job] = []
     for target, shards in zip(targets, wanted, strict=True):
         tensor = target.tensor
         target.buffers = buffers = {box: next(arrays) for box in shards}
         change = None if tensor.dtype == target.dtype else partial(change_dtype, dtype=target.dtype, name=target.name)
-        chunks = dict.fromkeys(chunk for box in buffers for chunk in tensor.chunks(box))
-        jobs += [Job(partial(tensor.deliver, chunk, buffers, change)) for chunk in chunks]
+        jobs += map(Job, tensor.readers(buffers, change))
     return jobs
 
 

@@ -33,8 +33,7 @@ def restore(saved: Sharding | None) -> jax.sharding.Sharding | None:
     if saved is None:
         return None
     if saved.device is not None:
-        name = saved.device.replace("TFRT_CPU_", "cpu:")  # its name before JAX 0.10
-        device = next((device for device in jax.local_devices() if str(device) == name), None)
+        device = next((device for device in jax.local_devices() if Sharding(str(device)) == saved), None)
         return device and jax.device_put(np.zeros((), np.uint8), device).sharding
     by_id = {device.id: device for device in jax.devices()}
     count = math.prod(saved.mesh_shape)

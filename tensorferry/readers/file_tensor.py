@@ -8,7 +8,7 @@ from tensorferry.boxes import Box, Shape
 from tensorferry.dtypes import DType, NDArray
 from tensorferry.errors import CorruptCheckpointError
 from tensorferry.machine import allocate_small
-from tensorferry.serializer.manifest import block_checksums
+from tensorferry.serializer.manifest import block_checksums, block_shape
 from tensorferry.storage.local import File
 from tensorferry.tensor import IO_BYTES, Stored
 
@@ -41,6 +41,12 @@ class FileTensor(Stored):
             unit = self._block or (self.shape if self._checksums else None)
             self._chunk = boxes.contiguous_cell(self.shape, IO_BYTES // self.dtype.itemsize, unit)
         return self._chunk
+
+    @property
+    def grain(self) -> Shape:
+        if self._checksums:
+            return self._block or self.chunk
+        return block_shape(self.shape, self.dtype.itemsize, self.nbytes) or self.chunk
 
     def read_chunk(self, chunk: Box, out: NDArray) -> None:
         self._file.read_into([out], self._offset + boxes.flat_start(chunk, self.shape) * self.dtype.itemsize)

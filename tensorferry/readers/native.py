@@ -1,19 +1,24 @@
 """Read a checkpoint that Tensorferry wrote."""
 
 import struct
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
-from tensorferry import documents
+from tensorferry import boxes, documents
 from tensorferry.checkpoint import Array, Checkpoint, Leaves, name_of
 from tensorferry.dtypes import BY_NAME
 from tensorferry.errors import CorruptCheckpointError
 from tensorferry.readers.file_tensor import FileTensor
+from tensorferry.readers.sharded_tensor import ShardedTensor
 from tensorferry.readers.side_files import SideFiles, huggingface_names, is_huggingface_file
 from tensorferry.serializer import manifest
-from tensorferry.serializer.manifest import CHECKSUMS, COMMIT_MARKER, MANIFEST, Manifest
+from tensorferry.serializer.header import shard_name
+from tensorferry.serializer.manifest import CHECKSUMS, COMMIT_MARKER, MANIFEST, Manifest, Record
 from tensorferry.storage.local import File, inside
+from tensorferry.tensor import Stored
 
 
 def read(folder: Path) -> Checkpoint:
@@ -22,7 +27,7 @@ def read(folder: Path) -> Checkpoint:
         raise CorruptCheckpointError(f"{folder} is incomplete: it has no {COMMIT_MARKER}. Was its copy interrupted?")
     sums = list(struct.unpack_from(f"<{len(sidecar) // 8}Q", sidecar))
     position = 1 + len(described.files) + len(described.side_files)
-    blocks = sum(manifest.block_count(record.shape, record.block) for record in described.leaves if not record.constant)
+    blocks = sum(r.block_count() * (1 + len(r.other_shards or ())) for r in described.leaves if not r.constant)
     if len(sidecar) != 8 * (position + blocks):
         raise CorruptCheckpointError(f"{folder / CHECKSUMS} is damaged or truncated: it has the wrong length.")
 
@@ -35,17 +40,16 @@ def read(folder: Path) -> Checkpoint:
             )
 
     leaves: Leaves = {}
+    block_sums = iter(sums[position:])
     try:
         for record in described.leaves:
             if record.constant:
                 leaves[record.path] = record.constant
                 continue
-            start, position = position, position + manifest.block_count(record.shape, record.block)
-            where = (files[record.file], record.offset, record.block, sums[start:position])
-            tensor = FileTensor(name_of(record.path), BY_NAME[record.dtype], record.shape, *where)
+            tensor = _tensor(record, files, block_sums)
             sharding = None if record.sharding is None else described.shardings[record.sharding]
-            leaves[record.path] = Array(tensor, record.kind, sharding, record.key_impl)
-    except LookupError as error:
+            leaves[record.path] = Array(tensor, record.kind, sharding, record.key_impl, record.composite)
+    except (LookupError, ValueError) as error:
         raise CorruptCheckpointError(f"{folder / MANIFEST} refers to something unknown: {error}.") from None
 
     side_sums: dict[str, int | None] = dict(zip(described.side_files, sums[1 + len(files) :], strict=False))
@@ -61,14 +65,27 @@ def read(folder: Path) -> Checkpoint:
     )
 
 
+def _tensor(record: Record, files: list[File], sums: Iterator[int]) -> Stored:
+    name, dtype, count = name_of(record.path), BY_NAME[record.dtype], record.block_count()
+    if record.shard is None:
+        where = (files[record.file], record.offset, record.block, list(islice(sums, count)))
+        return FileTensor(name, dtype, record.shape, *where)
+    places = [(record.file, record.offset), *(record.other_shards or ())]
+    shards = [
+        FileTensor(shard_name(name, box), dtype, record.shard, files[file], at, record.block, list(islice(sums, count)))
+        for box, (file, at) in zip(boxes.tiles(boxes.whole(record.shape), record.shard), places, strict=True)
+    ]
+    return ShardedTensor(record.shape, shards)
+
+
 def read_manifest(folder: Path) -> tuple[Manifest, bytes]:
     """The manifest, checked, and the sidecar."""
     path = folder / MANIFEST
     data = File(path).read()
     version = documents.decode(data, manifest.Version, path).version
-    if version != manifest.FORMAT_VERSION:
+    if version not in (manifest.WHOLE_VERSION, manifest.SHARDED_VERSION):
         raise CorruptCheckpointError(
-            f"{folder} has format version {version}, and this Tensorferry reads version {manifest.FORMAT_VERSION}. "
+            f"{folder} has format version {version}, and this Tensorferry reads up to {manifest.SHARDED_VERSION}. "
             "Upgrade Tensorferry."
         )
     sidecar = File(folder / CHECKSUMS).read()

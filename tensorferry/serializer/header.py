@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgspec
 
 from tensorferry import documents
-from tensorferry.boxes import Shape
+from tensorferry.boxes import Box, Shape
 from tensorferry.dtypes import TO_SAFETENSORS
 from tensorferry.errors import CorruptCheckpointError, MappingError
 from tensorferry.storage.local import File
@@ -47,6 +47,11 @@ def encode(tensors: Iterable[tuple[str, Tensor]]) -> bytes:
     text = msgspec.json.encode(entries)
     text += b" " * (-(8 + len(text)) % _DATA_ALIGNMENT_BYTES)
     return struct.pack("<Q", len(text)) + text
+
+
+def shard_name(name: str, box: Box) -> str:
+    """The entry for a part of a tensor, which no reader will take for the whole."""
+    return f"{name}@{','.join(str(start) for start, _ in box)}"
 
 
 def encode_index(weight_map: dict[str, str], total_bytes: int) -> bytes:

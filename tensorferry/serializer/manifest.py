@@ -9,12 +9,12 @@ from xxhash import xxh3_64_intdigest
 
 from tensorferry import boxes
 from tensorferry.boxes import Shape
-from tensorferry.checkpoint import Constant, Sharding, TreePath
+from tensorferry.checkpoint import Composite, Constant, Sharding, TreePath
 from tensorferry.dtypes import NDArray, as_bytes
 from tensorferry.types import TensorKind
 from tensorferry.units import MiB
 
-FORMAT_VERSION = 1
+WHOLE_VERSION, SHARDED_VERSION = 1, 2
 MANIFEST = "tensorferry.json"
 CHECKSUMS = "tensorferry.checksums"
 COMMIT_MARKER = "commit_success.txt"
@@ -31,7 +31,7 @@ class DataFile(msgspec.Struct):
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
-    """One leaf: a constant, or an entry of a data file."""
+    """One leaf: a constant, or a tensor that is one entry of a data file or one for each of its shards."""
 
     path: TreePath
     constant: Constant | None = None
@@ -43,6 +43,14 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     kind: TensorKind = TensorKind.DENSE
     sharding: int | None = None
     key_impl: str | None = None
+    composite: Composite | None = None
+    shard: Shape | None = None
+    other_shards: list[tuple[int, int]] | None = None
+    """The file and offset of each shard after the first."""
+
+    def block_count(self) -> int:
+        """In each of its entries."""
+        return block_count(self.shard or self.shape, self.block)
 
 
 class Version(msgspec.Struct):

@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 
 from tensorferry import boxes
-from tensorferry.boxes import Shape
+from tensorferry.boxes import Box, Shape
 from tensorferry.checkpoint import Array, Checkpoint, Key, NumberKey, Sharding, TreePath
 from tensorferry.dtypes import NAMES, DType
 from tensorferry.errors import MappingError
 from tensorferry.serializer import ocdbt
-from tensorferry.serializer.schedule import Entry
+from tensorferry.serializer.manifest import Record
 from tensorferry.types import TensorKind
 from tensorferry.units import MiB
 
@@ -63,8 +63,8 @@ def key_prefix(storage_name: str) -> str:
     return storage_name if not storage_name or storage_name[-1] == "/" else storage_name + "/"
 
 
-def encode(checkpoint: Checkpoint, names: list[str], entries: list[Entry], file_names: list[str]) -> dict[str, bytes]:
-    """One item's files, by relative path. `entries` holds the arrays in the order of the leaves."""
+def encode(checkpoint: Checkpoint, names: list[str], records: list[Record], file_names: list[str]) -> dict[str, bytes]:
+    """One item's files, by relative path."""
     tree: dict[str, LeafMetadata] = {}
     store: dict[bytes, bytes | ocdbt.Range] = {}
     shardings: dict[str, str] = {}
@@ -72,18 +72,16 @@ def encode(checkpoint: Checkpoint, names: list[str], entries: list[Entry], file_
     key_arrays = []
     describe_array, describe_sharding, describe_key = cache(_zarr_array), cache(_sharding), cache(_key)
     value_metadata = cache(ValueMetadata)
-    next_entry = iter(entries).__next__
 
-    for (path, leaf), name in zip(checkpoint.leaves.items(), names, strict=True):
+    for (path, leaf), name, record in zip(checkpoint.leaves.items(), names, records, strict=True):
         if isinstance(leaf, Array):
-            entry, tensor = next_entry(), leaf.tensor
+            tensor = leaf.tensor
             prefix = key_prefix(name).encode()
-            zarray, chunk_keys, chunk_bytes = describe_array(tensor.dtype, tensor.shape)
+            zarray, chunk_keys, chunk_bytes = describe_array(tensor.dtype, tensor.shape, record.shard or tensor.shape)
             store[prefix + b".zarray"] = zarray
-            offset = entry.offset
-            for chunk_key in chunk_keys:
-                store[prefix + chunk_key] = (entry.file, offset, chunk_bytes)
-                offset += chunk_bytes
+            places = [(record.file, record.offset), *(record.other_shards or ())]
+            for chunk_key, shard, offset in chunk_keys:
+                store[prefix + chunk_key] = (places[shard][0], places[shard][1] + offset, chunk_bytes)
             if leaf.kind in (TensorKind.SCALAR, TensorKind.NUMPY_SCALAR):
                 value = value_metadata("scalar")
             elif leaf.sharding is None:  # Orbax cannot restore a jax.Array with no sharding unless it has a target
@@ -141,9 +139,11 @@ def _key(key: Key) -> KeyMetadata:
     return KeyMetadata(str(key), SEQUENCE_KEY if in_sequence else DICT_KEY)
 
 
-def _zarr_array(dtype: DType, shape: Shape) -> tuple[bytes, list[bytes], int]:
-    """An array's `.zarray`, the keys of its chunks in C order, and the bytes in each."""
-    chunk = _even_chunk(shape, dtype.itemsize)
+def _zarr_array(dtype: DType, shape: Shape, shard: Shape) -> tuple[bytes, list[tuple[bytes, int, int]], int]:
+    """An array's `.zarray`; each chunk's key, shard and offset in that shard; and the bytes in a chunk."""
+    # zarr stores even the last chunk at full size, so chunks must divide the shape.
+    chunk = boxes.even_cell(shard, _CHUNK_BYTES // dtype.itemsize, _MIN_CHUNK_BYTES // dtype.itemsize)
+    chunk_bytes = math.prod(chunk) * dtype.itemsize
     zarray = {
         "zarr_format": 2,
         "shape": shape,
@@ -156,23 +156,15 @@ def _zarr_array(dtype: DType, shape: Shape) -> tuple[bytes, list[bytes], int]:
         "dimension_separator": ".",
     }
     keys = [
-        ".".join(str(start // size) for (start, _), size in zip(box, chunk, strict=True)).encode() or b"0"
-        for box in boxes.tiles(boxes.whole(shape), chunk)
+        (_chunk_key(box, chunk), shard_number, number * chunk_bytes)
+        for shard_number, shard_box in enumerate(boxes.tiles(boxes.whole(shape), shard))
+        for number, box in enumerate(boxes.tiles(shard_box, chunk))
     ]
-    return msgspec.json.encode(zarray), keys, math.prod(chunk) * dtype.itemsize
+    return msgspec.json.encode(zarray), keys, chunk_bytes
 
 
-def _even_chunk(shape: Shape, itemsize: int) -> Shape:
-    """A contiguous cell that divides the shape, since zarr stores even the last chunk at full size."""
-    cell = boxes.contiguous_cell(shape, _CHUNK_BYTES // itemsize)
-    axis = next((axis for axis in reversed(range(len(shape))) if cell[axis] < shape[axis]), None)
-    if axis is None:
-        return cell
-    size, row_bytes = shape[axis], math.prod(cell[axis + 1 :]) * itemsize
-    divisors = sorted(d for low in range(1, math.isqrt(size) + 1) if size % low == 0 for d in (low, size // low))
-    large_enough = [d for d in divisors if d * row_bytes >= _MIN_CHUNK_BYTES] or [size]
-    rows = max((d for d in large_enough if d <= cell[axis]), default=large_enough[0])
-    return (*cell[:axis], rows, *cell[axis + 1 :])
+def _chunk_key(box: Box, chunk: Shape) -> bytes:
+    return ".".join(str(start // size) for (start, _), size in zip(box, chunk, strict=True)).encode() or b"0"
 
 
 def _sharding(sharding: Sharding) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 
 from tensorferry.errors import DestinationError, TensorferryError
 from tensorferry.readers import locate, native
-from tensorferry.serializer import writer
 from tensorferry.serializer.manifest import COMMIT_MARKER
 from tensorferry.serializer.orbax_index import STEP_METADATA, step_metadata
 from tensorferry.serializer.writer import Output
@@ -94,9 +93,9 @@ def _kept_metadata(step_folder: Path, item: str) -> dict[str, Any]:
 
 
 def _build(output: Output, folder: Path, scratch: Path | None, progress: Progress | None) -> None:
-    local.require_space(folder, output.plan.write_bytes, "the checkpoint")
+    local.require_space(folder, output.write_bytes, "the checkpoint")
     folder.mkdir(parents=True, exist_ok=True)
-    writer.write(output, folder, scratch, progress)
+    output.write(folder, scratch, progress)
 
 
 def _describe_step(output: Output, folder: Path, item: str | None, earlier: dict[str, Any] | None = None) -> None:

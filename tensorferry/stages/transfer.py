@@ -20,7 +20,7 @@ from tensorferry.machine import memory_budget, worker_count
 from tensorferry.readers import native
 from tensorferry.serializer import scratch, writer
 from tensorferry.serializer.executor import drain
-from tensorferry.serializer.writer import Output
+from tensorferry.serializer.writer import SoleOutput
 from tensorferry.stages.budget import working_budget
 from tensorferry.stages.occupancy import require_writable
 from tensorferry.stages.publish import publish
@@ -135,7 +135,7 @@ def _constants(checkpoint: Checkpoint) -> dict[Any, Any]:
     return {path: None if path in arrays else leaf for path, leaf in checkpoint.leaves.items()}
 
 
-def _describe(output: Output, inputs: list[Checkpoint], process_bytes: int) -> Result:
+def _describe(output: SoleOutput, inputs: list[Checkpoint], process_bytes: int) -> Result:
     plan = output.plan
     names = {leaf.tensor: name_of(path) for each in inputs for path, leaf in each.arrays().items()}
     mapping = {
