@@ -1,5 +1,21 @@
-"""Airflow hooks."""
+"""Airflow hooks and triggers. The names resolve on first use, so that none pays for another's imports."""
 
-from tensorferry.hooks.accelerator_pool import AcceleratorPoolHook
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = ["AcceleratorPoolHook"]
+if TYPE_CHECKING:
+    from tensorferry.hooks.accelerator_pool import AcceleratorPoolHook as AcceleratorPoolHook
+    from tensorferry.hooks.stage_trigger import StageTrigger as StageTrigger
+
+_MODULES = {
+    "AcceleratorPoolHook": "accelerator_pool",
+    "StageTrigger": "stage_trigger",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_MODULES)
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,60 +1,114 @@
 """What the operators share: build a request from the rendered fields, and run it on a pool."""
 
-from collections.abc import Mapping, Sequence
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
 
-from airflow.sdk import BaseOperator, Context
+from airflow.sdk import BaseOperator, Context, conf
 from airflow.sdk.exceptions import AirflowFailException
 
 from tensorferry.errors import RequestError, TensorferryError
-from tensorferry.hooks import AcceleratorPoolHook
+from tensorferry.hooks.accelerator_pool import AcceleratorPoolHook
+from tensorferry.hooks.google_connection import identity_of
+from tensorferry.hooks.job import error_named
 from tensorferry.stages import requests
-from tensorferry.types import Result
+from tensorferry.types import PathLike, Result
+
+_POD_FIELDS = ("image", "cpu", "host_memory", "scratch_disk")
 
 
-class StageOperator(BaseOperator):
-    """Each field of `request_type` is taken from the attribute of that name.
+class PoolOperator(BaseOperator):
+    """Runs a stage. Each field of `request_type` is taken from the template field of that name.
 
-    :param destination: The folder to write.
-    :param overwrite: Replace a checkpoint that is already there, once the new one is complete.
     :param accelerator_conn_id: The pool to run on. None means a fresh process on the Airflow worker.
-    :param gcp_conn_id: The identity for ``gs://`` paths. This version refuses such paths, and does not read it.
-    :param env: Environment variables for the stage's process.
+    :param gcp_conn_id: The identity for ``gs://`` paths. None means the default credentials where the stage runs.
+    :param impersonation_chain: A service account to act as, or a chain that ends in one.
+    :param env: Environment variables for the stage's processes.
+    :param code: Files and folders to ship to the pool, relative to the DAG's file. See docs/pools.md.
+    :param deferrable: Free the worker's slot while a remote pool runs the stage. A local pool never defers.
+    :param image: On Kubernetes, replaces the connection's. So do `cpu`, `host_memory` and `scratch_disk`.
     """
 
-    request_type: ClassVar[type[requests.Request]]
-    template_fields: Sequence[str] = ("destination", "overwrite", "accelerator_conn_id", "env")
+    request_type: ClassVar[type[Any]]
+    result_fields: ClassVar[Sequence[str]] = ("source", "base", "lora")
+    """The fields that take an upstream result in place of a path."""
+    template_fields: Sequence[str] = (
+        *("accelerator_conn_id", "gcp_conn_id", "impersonation_chain", "env", "code"),
+        *_POD_FIELDS,
+    )
     ui_color = "#d7ecf5"
 
     def __init__(
         self,
         *,
-        destination: Any,
-        overwrite: bool | str = False,
         accelerator_conn_id: str | None = None,
         gcp_conn_id: str | None = None,
+        impersonation_chain: str | Sequence[str] | None = None,
         env: Mapping[str, str] | None = None,
+        code: PathLike | Sequence[PathLike] | None = None,
+        deferrable: bool = conf.getboolean("operators", "default_deferrable", fallback=False),
+        image: str | None = None,
+        cpu: float | str | None = None,
+        host_memory: int | str | None = None,
+        scratch_disk: int | str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.destination = destination
-        self.overwrite = overwrite
         self.accelerator_conn_id = accelerator_conn_id
         self.gcp_conn_id = gcp_conn_id
+        self.impersonation_chain = impersonation_chain
         self.env = env
+        self.code = code
+        self.deferrable = deferrable
+        self.image = image
+        self.cpu = cpu
+        self.host_memory = host_memory
+        self.scratch_disk = scratch_disk
         self._hook: AcceleratorPoolHook | None = None
 
     def execute(self, context: Context) -> Result:
-        self._hook = AcceleratorPoolHook(self.accelerator_conn_id or None)
-        dag_folder = [str(Path(self.dag.fileloc).parent)] if self.has_dag() and self.dag.fileloc else []
-        try:
-            request = requests.build(self.request_type, **self._fields(context))
-            result = self._hook.run(request, env=self._environment(), python_path=dag_folder)
-        except TensorferryError as error:
-            if error.retryable:
-                raise
-            raise AirflowFailException(str(error)) from error  # another try would fail in the same way
+        started = time.monotonic()
+        with self._pool() as hook:
+            instance, conn_id, chain = context.get("ti"), self._given("gcp_conn_id"), self._given("impersonation_chain")
+            job = hook.submit(
+                requests.build(self.request_type, **self._fields(context)),
+                env=self._environment(),
+                python_path=[str(folder) for folder in self._dag_folders()],
+                code=self._code(),
+                identity=identity_of(conn_id, chain) if conn_id or chain else None,
+                workers=self._workers(),
+                owner=self._owner(context),
+                generation=instance.max_tries if instance else 0,  # rises when a person clears the task
+            )
+            if self.deferrable and job.pool.is_remote:
+                from tensorferry.hooks.stage_trigger import StageTrigger
+
+                # Airflow does not apply `execution_timeout` to a deferred task.
+                left = self.execution_timeout and self.execution_timeout - timedelta(seconds=time.monotonic() - started)
+                trigger = StageTrigger(str(hook.accelerator_conn_id), job.name, job.host_count)
+                self.defer(trigger=trigger, method_name="execute_complete", timeout=left)
+            return self.finish(context, hook.wait(job))
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> Result:
+        with self._pool() as hook:
+            hook.job(event["job"], 0).remove()
+            if "error" in event:
+                raise error_named(**event["error"])
+            return self.finish(context, event["result"])
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        if next_method == "__fail__" and (owner := self._owner(context)):  # the trigger timed out or broke
+            with self._pool() as hook:
+                hook.remove_jobs(owner)
+        return super().resume_execution(next_method, next_kwargs, context)
+
+    def finish(self, context: Context, result: Result) -> Result:
+        """Every result passes through here on its way to XCom, whether or not the task was deferred."""
         for note in result.get("notes", ()):
             self.log.info("%s", note)
         return result
@@ -63,18 +117,77 @@ class StageOperator(BaseOperator):
         if self._hook is not None:
             self._hook.cancel()
 
+    @contextmanager
+    def _pool(self) -> Iterator[AcceleratorPoolHook]:
+        overrides = {name: str(value).strip() for name in _POD_FIELDS if (value := self._given(name))}
+        self._hook = AcceleratorPoolHook(self._given("accelerator_conn_id"), overrides=overrides)
+        try:
+            yield self._hook
+        except TensorferryError as error:
+            if error.retryable:
+                raise
+            raise AirflowFailException(str(error)) from error  # another try would fail in the same way
+        finally:
+            self._hook.close()
+            self._hook = None
+
+    def _given(self, name: str) -> Any:
+        """An optional Param that is left empty renders as one of these."""
+        return None if (value := getattr(self, name)) in ("", "None") else value
+
     def _fields(self, context: Context) -> dict[str, Any]:
+        required = ("source", "destination", "function")
         fields = {
-            name: getattr(self, name) for name in self.request_type.__struct_fields__ if name in self.template_fields
+            name: getattr(self, name) if name in required else self._given(name)
+            for name in self.request_type.__struct_fields__
+            if name in self.template_fields
         }
-        for name in ("source", "base", "lora"):
+        for name in self.result_fields:
             if isinstance(result := fields.get(name), Mapping):
                 if "uri" not in result:
                     raise RequestError(f"{name} must be a path or an upstream result with a 'uri', not {result!r}.")
                 fields[name] = result["uri"]
-        # An optional Param that is left empty renders as one of these.
-        required = ("source", "destination", "function")
-        return {name: value for name, value in fields.items() if name in required or value not in ("", "None")}
+        return fields
 
     def _environment(self) -> dict[str, str]:
         return {name: str(value) for name, value in (self.env or {}).items()}
+
+    def _workers(self) -> int:
+        return 1
+
+    def _dag_folders(self) -> list[Path]:
+        """Where a function that is not installed may be: beside the DAG's file, or at the root of its bundle."""
+        if not (self.has_dag() and self.dag.fileloc):
+            return []
+        parents = Path(self.dag.fileloc).absolute().parents
+        depth = len(Path(self.dag.relative_fileloc or "file").parts)
+        return list(dict.fromkeys([parents[0], parents[min(depth, len(parents)) - 1]]))
+
+    def _code(self) -> list[Path] | None:
+        if (code := self._given("code")) is None:
+            return None
+        paths = [code] if isinstance(code, str | os.PathLike) else code
+        return [Path(*self._dag_folders()[:1], os.path.expanduser(path)) for path in paths]
+
+    def _owner(self, context: Context) -> str | None:
+        """It has the destination, as two Airflows may run one DAG on one pool. Its first line names the job."""
+        if (instance := context.get("ti")) is None:
+            return None
+        place = self._fields(context)
+        identity = [instance.dag_id, instance.run_id, instance.map_index, place.get("destination", place.get("source"))]
+        return f"{instance.task_id}\n{json.dumps(identity, default=str)}"
+
+
+class StageOperator(PoolOperator):
+    """Runs a stage that writes.
+
+    :param destination: The folder to write.
+    :param overwrite: Replace a checkpoint that is already there, once the new one is complete.
+    """
+
+    template_fields: Sequence[str] = ("destination", "overwrite", *PoolOperator.template_fields)
+
+    def __init__(self, *, destination: Any, overwrite: bool | str = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.destination = destination
+        self.overwrite = overwrite

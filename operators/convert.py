@@ -15,13 +15,14 @@ class ConvertCheckpointOperator(StageOperator):
 
     :param source: A path, ``hf://org/model@revision``, or an upstream operator's result. So are `base` and `lora`.
     :param huggingface_conn_id: A connection whose password is a Hugging Face token. Default: ``HF_TOKEN``.
+    :param workers: How many of the pool's hosts share the work. They must all see the source and the destination.
     """
 
     request_type = ConvertRequest
     template_fields: Sequence[str] = (
         *StageOperator.template_fields,
         *("source", "to", "base", "step", "item", "select", "rename", "dtype", "mapping", "vocab_size", "rope_order"),
-        *("lora", "lora_alpha", "memory", "max_file_size", "scratch", "huggingface_conn_id"),
+        *("lora", "lora_alpha", "memory", "max_file_size", "scratch", "huggingface_conn_id", "workers"),
     )
 
     def __init__(
@@ -44,6 +45,7 @@ class ConvertCheckpointOperator(StageOperator):
         max_file_size: int | str | None = None,
         scratch: str | None = None,
         huggingface_conn_id: str | None = None,
+        workers: int | str = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -64,10 +66,18 @@ class ConvertCheckpointOperator(StageOperator):
         self.max_file_size = max_file_size
         self.scratch = scratch
         self.huggingface_conn_id = huggingface_conn_id
+        self.workers = workers
+
+    def _workers(self) -> int:
+        if (workers := self._given("workers")) is None:
+            return 1
+        if not str(workers).strip().isdecimal():
+            raise RequestError(f"workers must be a whole number from 1 up, not {workers!r}.")
+        return int(workers)
 
     def _environment(self) -> dict[str, str]:
-        if not self.huggingface_conn_id:
+        if not (conn_id := self._given("huggingface_conn_id")):
             return super()._environment()
-        if not (token := BaseHook.get_connection(self.huggingface_conn_id).password):
-            raise RequestError(f"The connection {self.huggingface_conn_id!r} must have the token as its password.")
+        if not (token := BaseHook.get_connection(conn_id).password):
+            raise RequestError(f"The connection {conn_id!r} must have the token as its password.")
         return super()._environment() | {"HF_TOKEN": token}

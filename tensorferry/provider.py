@@ -3,6 +3,7 @@
 from typing import Any
 
 from tensorferry import __version__
+from tensorferry.hooks.pool_settings import form_fields
 
 
 def get_provider_info() -> dict[str, Any]:
@@ -13,6 +14,7 @@ def get_provider_info() -> dict[str, Any]:
         "versions": [__version__],
         "operators": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.operators"]}],
         "hooks": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.hooks"]}],
+        "triggers": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.hooks.stage_trigger"]}],
         "connection-types": [
             {
                 "connection-type": "accelerator_pool",
@@ -21,15 +23,9 @@ def get_provider_info() -> dict[str, Any]:
                 "ui-field-behaviour": {
                     "hidden-fields": ["host", "schema", "login", "password", "port"],
                     "relabeling": {},
-                    "placeholders": {"extra": '{"env": {"JAX_PLATFORMS": "cuda"}}'},
+                    "placeholders": {},
                 },
-                "conn-fields": {
-                    "python": {
-                        "label": "Python",
-                        "description": "An interpreter with Tensorferry installed. Default: the Airflow worker's.",
-                        "schema": {"type": ["string", "null"]},
-                    },
-                },
+                "conn-fields": form_fields(),
             }
         ],
     }

@@ -184,7 +184,7 @@ def test_connections(operators, save, monkeypatch):
     )
     assert tensorferry.load(save("describe", accelerator_conn_id="pool").execute({})["uri"])["flavour"] == "lime"
     for name, connection, message in (
-        ("a", {"conn_type": "accelerator_pool", "extra": {"kind": "ssh"}}, "invalid extras.*'ssh'"),
+        ("a", {"conn_type": "accelerator_pool", "extra": {"kind": "slurm"}}, "invalid extras.*'slurm'"),
         ("b", {"conn_type": "accelerator_pool", "extra": {"python": "/no/python"}}, "Cannot start"),
         ("c", {"conn_type": "http"}, "must have the type accelerator_pool"),
     ):
