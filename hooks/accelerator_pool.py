@@ -17,7 +17,7 @@ from tensorferry.errors import RequestError, StageError, TensorferryError
 from tensorferry.hooks import pool_settings, shipping
 from tensorferry.hooks.job import Job
 from tensorferry.hooks.pool import Launch, Pool
-from tensorferry.stages.worker import STAGES, Order
+from tensorferry.stages.worker import STAGES, Order, is_pathways
 from tensorferry.storage.identity import Identity
 from tensorferry.types import PathLike, Result
 
@@ -92,7 +92,10 @@ class AcceleratorPoolHook(BaseHook):
         stage = STAGES[fields["stage"]]
         if workers < 1 or (workers > 1 and stage.hosts != "split"):
             raise RequestError(f"workers must be 1, or more for a conversion, not {workers}.")
-        host_count, env = pool.size() if stage.hosts == "all" else workers, pool.settings.env | dict(env or {})
+        env = pool.settings.env | dict(env or {})
+        if is_pathways(env):
+            stage = stage._replace(accelerator=False, hosts="one")
+        host_count = pool.size() if stage.hosts == "all" else workers
         if unfit := [name for name, value in env.items() if not name or "=" in name or "\0" in name + value]:
             raise RequestError(f"The environment variable {unfit[0].partition('=')[0]!r} has a bad name or value.")
 

@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 import zipfile
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -51,6 +52,8 @@ STAGES = {
     "save": Stage(requests.SaveRequest, hosts="all", accelerator=True),
     "convert": Stage(requests.ConvertRequest, hosts="split"),
     "export": Stage(requests.ExportRequest, accelerator=True),
+    "verify": Stage(requests.VerifyRequest),
+    "diff": Stage(requests.DiffRequest),
 }
 
 
@@ -83,6 +86,11 @@ class _Events:
         if done_bytes == total_bytes or time.monotonic() >= self._next_progress:
             self._next_progress = time.monotonic() + _PROGRESS_INTERVAL_S
             self.send(progress=[done_bytes, total_bytes])
+
+
+def is_pathways(env: Mapping[str, str]) -> bool:
+    """One process then drives every device, through a proxy."""
+    return "proxy" in env.get("JAX_PLATFORMS", "")
 
 
 def require_version(found: str, wanted: str, where: str = "The pool") -> None:
@@ -130,8 +138,10 @@ def _run(order: Order, events: _Events) -> Result:
             sys.path.insert(0, folder := stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorferry-code-")))
             zipfile.ZipFile(io.BytesIO(order.code)).extractall(folder)
         options = {}
-        if stage.accelerator and "proxy" in os.environ.get("JAX_PLATFORMS", ""):
-            importlib.import_module("pathwaysutils").initialize()  # one controller drives every device
+        if stage.accelerator and is_pathways(os.environ):
+            if order.host_count > 1:
+                raise RequestError("Pathways has one controller. Set JAX_PLATFORMS in the pool's or the task's env.")
+            importlib.import_module("pathwaysutils").initialize()
         elif order.host_count > 1:
             index, coordinator = int(os.environ[INDEX_VARIABLE]), os.environ[COORDINATOR_VARIABLE]
             hosts = Hosts(index, order.host_count, coordinator, order.token)
