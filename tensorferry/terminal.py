@@ -6,11 +6,13 @@ from contextlib import contextmanager
 
 from tensorferry.types import Progress
 
+_MAX_COLUMN_WIDTH = 100
+
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Progress | None]:
+def progress_bar(label: str, *, shown: bool = True) -> Iterator[Progress | None]:
     """A bar on standard error, if that is a terminal."""
-    if not sys.stderr.isatty():
+    if not shown or not sys.stderr.isatty():
         yield None
         return
     from rich import progress as bars
@@ -32,7 +34,8 @@ def count(number: int, noun: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    """Aligned columns. A very long cell pushes on only its own row."""
+    widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 

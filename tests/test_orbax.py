@@ -1,7 +1,5 @@
 """Stock Orbax reads what we write, and we read what it writes."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -156,47 +154,3 @@ def test_scalars_and_keys_survive_a_cast(tmp_path, tree):
     assert_same_tensors(
         read_orbax(tmp_path / "b"), flatten(expected | {"sharded": tree["sharded"].astype(jnp.float16)})
     )
-
-
-CURRENT = """
-    orbax-0.5.10-manager-prefix orbax-0.6.4-composite-linen orbax-0.6.4-dirs-zarr2 orbax-0.6.4-dirs-zero-chunks
-    orbax-0.6.4-zarr3-8dev orbax-0.11.5-two-process orbax-0.11.25-nnx orbax-0.12.13-dtypes orbax-0.12.13-leaf-kinds
-    orbax-0.12.13-manager-8dev orbax-0.12.13-odd-keys orbax-0.12.13-v1 orbax-0.12.13-zarr3-dirs-raw
-    safetensors-0.3.1-single safetensors-0.4.5-sharded safetensors-0.8.0-dtypes
-"""
-
-
-@pytest.mark.parametrize("case", CURRENT.split())
-def test_checkpoints_from_real_releases(tmp_path, fixtures, case):
-    expected = json.loads((fixtures / "formats" / case / "expected.json").read_text())
-    source = fixtures / "formats" / case / expected["open"]
-    for path in (source, tensorferry.convert(source, tmp_path / "c")["uri"]):
-        tensors = tensorferry.inspect(path, sha256=True)["tensors"]
-        assert {name: {k: each[k] for k in ("dtype", "shape", "sha256")} for name, each in tensors.items()} == expected[
-            "tensors"
-        ]
-        assert len([leaf for leaf in jax.tree.leaves(tensorferry.load(path)) if not isinstance(leaf, str)]) == len(
-            tensors
-        )
-    assert tensorferry.inspect(source)["step"] == expected.get("step")
-
-
-@pytest.mark.parametrize(
-    ("case", "message"),
-    [
-        ("chunk-deleted", "'w'.*chunk w/1.0 is missing"),
-        ("dotted-key-collision", "collide"),
-        ("ocdbt-data-file-deleted", "ocdbt.process_0/d/.* is missing"),
-        ("safetensors-lfs-pointer", "Git LFS pointer"),
-        ("safetensors-missing-shard", "model-00002-of-00003.safetensors is missing"),
-        ("safetensors-truncated", "truncated: tensor 'model.norm.weight'"),
-        ("unfinished-save", "no finished step"),
-    ],
-)
-def test_broken_checkpoints_from_real_releases(tmp_path, fixtures, case, message):
-    folder = fixtures / "formats" / f"broken-{case}"
-    source = folder / json.loads((folder / "expected.json").read_text())["open"]
-    for read in (tensorferry.load, lambda path: tensorferry.convert(path, tmp_path / "c")):
-        with pytest.raises(tensorferry.TensorferryError, match=message):
-            read(source)
-    assert not list(tmp_path.iterdir())

@@ -10,6 +10,7 @@ from tensorferry import documents
 from tensorferry.dtypes import FLOATING, NAMES
 from tensorferry.errors import RequestError
 from tensorferry.layouts.config import ModelConfig
+from tensorferry.readers.formats import cached_snapshot
 from tensorferry.readers.side_files import HUGGINGFACE_PATTERNS, huggingface_files, is_huggingface_file
 from tensorferry.storage import hub
 from tensorferry.tensor import Tensor
@@ -34,6 +35,7 @@ class Base:
         if path.is_file():
             beside = huggingface_files(path.parent) if path.name == CONFIG else {}
             return cls({**beside, CONFIG: path.read_bytes()}, origin)
+        path = (path.is_dir() and cached_snapshot(path)) or path
         if not (path / CONFIG).is_file():
             hint = "" if path.exists() else " For a model on the Hub, write hf://org/model."
             raise RequestError(f"The base {path} has no {CONFIG}.{hint}")

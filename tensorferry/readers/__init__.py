@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorferry.checkpoint import Checkpoint
-from tensorferry.readers import locate, native, orbax, safetensors
+from tensorferry.readers import flax, formats, locate, native, orbax, safetensors, step_files
 from tensorferry.serializer import header
 from tensorferry.storage.local import local_path
 from tensorferry.types import PathLike
 
-_READERS = {"tensorferry": native.read, "orbax": orbax.read, "safetensors": safetensors.read}
+_READERS = {"tensorferry": native.read, "orbax": orbax.read, "flax": flax.read, "safetensors": safetensors.read}
 
 
 def open_checkpoint(
@@ -21,12 +21,14 @@ def open_checkpoint(
     """
     found = locate.find(local_path(path), step, item, lenient=lenient)
     checkpoint = _READERS[found.format](found.path)
-    beside = sorted(found.path.parent.iterdir()) if found.item else []
-    checkpoint = replace(checkpoint, other_items=[p.name for p in beside if p.is_dir() and p != found.path])
     metadata = found.step_metadata | checkpoint.metadata
     return replace(
         checkpoint, format=found.format, uri=str(found.path), step=found.step, item=found.item, metadata=metadata
     )
+
+
+def beside_item(checkpoint: Checkpoint) -> step_files.Beside:
+    return step_files.beside(local_path(checkpoint.uri)) if checkpoint.item else step_files.Beside()
 
 
 def views_for_other_readers(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
@@ -34,7 +36,7 @@ def views_for_other_readers(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
     if checkpoint.format != "tensorferry":
         return
     folder = local_path(checkpoint.uri)
-    if has_orbax_index := locate.has_orbax_index(folder):
+    if has_orbax_index := formats.has_orbax_index(folder):
         yield replace(orbax.read(folder), format="Orbax")
     if not has_orbax_index or (folder / header.INDEX).exists():
         yield replace(safetensors.read(folder), format="safetensors")

@@ -4,7 +4,6 @@ TensorStore decodes the OCDBT index. The values are then plain file ranges, so a
 before any tensor is read, and a chunk can be streamed.
 """
 
-import os
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -38,12 +37,17 @@ def bytes_of(value: Value) -> bytes:
     return value if isinstance(value, bytes) else value.file.read(value.offset, value.length)
 
 
+def file_stamps(values: dict[str, Value]) -> str:
+    """Text that changes with any of the files."""
+    return repr(sorted((key, value.file.stamp) for key, value in values.items() if isinstance(value, Extent)))
+
+
 def list_values(folder: Path) -> dict[str, Value]:
     if (folder / MANIFEST).exists():
         return _list_ocdbt(folder)
     if any(folder.glob("ocdbt.process_*")):
         raise CorruptCheckpointError(f"{folder} has no {MANIFEST}: its save or copy did not finish.")
-    paths = (Path(root, name) for root, _, names in os.walk(folder) for name in names)
+    paths = (path for path in folder.glob("**/*") if path.is_file())
     return {path.relative_to(folder).as_posix(): Extent(file := File(path), 0, file.size) for path in paths}
 
 
@@ -64,7 +68,11 @@ def _list_ocdbt(folder: Path) -> dict[str, Value]:
                 values[(prefix + entry["key"]).decode()] = entry["inline_value"]
             else:
                 _, base, relative, offset, length = entry["indirect_value"].split(":")
-                values[(prefix + entry["key"]).decode()] = Extent(file_at(base, relative), int(offset), int(length))
+                key = (prefix + entry["key"]).decode()
+                try:
+                    values[key] = Extent(file_at(base, relative), int(offset), int(length))
+                except CorruptCheckpointError as error:
+                    raise CorruptCheckpointError(f"Tensor {key.rpartition('/')[0]!r} is damaged: {error}") from None
 
     try:
         store = tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()

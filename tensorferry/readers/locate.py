@@ -8,11 +8,13 @@ from typing import Any
 
 from tensorferry import documents
 from tensorferry.errors import CorruptCheckpointError, RequestError, SourceNotFoundError, UsageError, listing
-from tensorferry.serializer.manifest import MANIFEST
-from tensorferry.serializer.ocdbt import MANIFEST as OCDBT_MANIFEST
-from tensorferry.serializer.orbax_index import STEP_METADATA, TREE_METADATA
+from tensorferry.readers.formats import AGGREGATE, cached_snapshot
+from tensorferry.readers.formats import format_of as format_of
+from tensorferry.serializer.orbax_index import STEP_METADATA
 
 _STEP_NAME = re.compile(r"([a-zA-Z][\w.-]*_|checkpoint-|step-|)([0-9]+)")
+_FRACTIONAL_STEP_NAME = re.compile(r"(checkpoint_)([0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?)")  # Flax allows these
+_FLAX_TEMPORARY = "checkpoint_tmp"
 _ORBAX_TEMPORARY = ".orbax-checkpoint-tmp"
 _WEIGHT_ITEMS = {"default", "state", "items", "model_params", "params"}
 
@@ -26,24 +28,17 @@ class Location:
     step_metadata: dict[str, Any]
 
 
-def format_of(path: Path) -> str | None:
-    """The format of the single checkpoint that `path` is, or None for anything else, such as a step or a root."""
-    if path.is_file():
-        return "safetensors"
-    if (path / MANIFEST).exists():
-        return "tensorferry"
-    if has_orbax_index(path):
-        return "orbax"
-    return "safetensors" if any(path.glob("*.safetensors")) or any(path.glob("*.safetensors.index.json")) else None
-
-
-def has_orbax_index(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (TREE_METADATA, OCDBT_MANIFEST))
-
-
 def step_number(path: Path) -> int | None:
-    match = _STEP_NAME.fullmatch(path.name)
-    return int(match[2]) if match else None
+    match = _match_step(path)
+    return int(number) if match and (number := _number(match[2])) % 1 == 0 else None
+
+
+def _match_step(path: Path) -> re.Match[str] | None:
+    return _STEP_NAME.fullmatch(path.name) or _FRACTIONAL_STEP_NAME.fullmatch(path.name)
+
+
+def _number(text: str) -> float:
+    return int(text) if text.isdigit() else float(text)
 
 
 def step_metadata(folder: Path) -> dict[str, Any]:
@@ -57,23 +52,37 @@ def step_metadata(folder: Path) -> dict[str, Any]:
 def items(step_folder: Path) -> list[str]:
     """The items of a step that hold arrays."""
     visible = [child for child in sorted(step_folder.iterdir()) if child.is_dir() and not child.name.startswith(".")]
-    return [child.name for child in visible if format_of(child) in ("tensorferry", "orbax") and _is_finished(child)]
+    return [child.name for child in visible if format_of(child) in ("tensorferry", "orbax") and is_finished(child)]
 
 
 def finished_steps(root: Path) -> dict[int, Path]:
+    """The steps that are whole numbers, in order. Each is a folder, or one of Flax's msgpack files."""
+    return {int(number): path for number, path in _steps(root).items() if number % 1 == 0}
+
+
+def _steps(root: Path) -> dict[float, Path]:
     """Bare numbers are the steps if there are any. Otherwise the checkpoints must share one prefix."""
-    series: defaultdict[str, dict[int, Path]] = defaultdict(dict)
+    series: defaultdict[str, dict[float, Path]] = defaultdict(dict)
     for child in root.iterdir():
-        match = _STEP_NAME.fullmatch(child.name)
-        if not match or not child.is_dir() or not any(child.iterdir()) or not _is_finished(child):
+        match = _match_step(child)
+        if not match or not _is_step(child, prefixed=bool(match[1])):
             continue
-        prefix, number = match[1], int(match[2])
-        is_step = not prefix or format_of(child) or items(child)
-        if is_step and (other := series[prefix].setdefault(number, child)) != child:
+        prefix, number = match[1], _number(match[2])
+        if (other := series[prefix].setdefault(number, child)) != child:
             raise RequestError(f"Both {other} and {child} are step {number}. Name the one that you mean.")
     if len(series) > 1 and "" not in series:
         raise RequestError(f"{root} holds steps with several prefixes: {listing(series)}. Name the step that you mean.")
     return dict(sorted(series[min(series, default="")].items()))
+
+
+def _is_step(path: Path, *, prefixed: bool) -> bool:
+    if not path.is_dir():  # an empty or damaged step must be refused, not passed over for an older one
+        return (
+            prefixed
+            and path.is_file()
+            and (bool(_FRACTIONAL_STEP_NAME.fullmatch(path.name)) or format_of(path) == "flax")
+        )
+    return any(path.iterdir()) and is_finished(path) and bool(not prefixed or format_of(path) or items(path))
 
 
 def find(path: Path, step: int | None, item: str | None, *, lenient: bool = False) -> Location:
@@ -82,17 +91,25 @@ def find(path: Path, step: int | None, item: str | None, *, lenient: bool = Fals
     step = None if step is None else int(step)
     if not path.exists():
         raise SourceNotFoundError(f"There is no checkpoint at {path}: it does not exist.")
-    if not _is_finished(path) or _ORBAX_TEMPORARY in path.parent.name:
+    if not is_finished(path) or _ORBAX_TEMPORARY in path.parent.name:
         raise SourceNotFoundError(f"{path} is an unfinished save: it is still being written, or its writer died.")
 
-    is_named_step = False
-    if not format_of(path) and not (path / STEP_METADATA).exists() and (steps := finished_steps(path)):
-        if step is not None and step not in steps:
-            raise SourceNotFoundError(f"{path} has no finished step {step}. It has {listing(list(steps)[::-1])}.")
-        path, is_named_step = steps[max(steps) if step is None else step], True
-    is_item = not format_of(path)
+    if path.name == AGGREGATE and path.is_file() and format_of(path.parent) == "orbax":
+        path = path.parent  # the file alone would give placeholders for its arrays
+
+    is_named_step, kind = False, format_of(path)
+    if not kind and not (path / STEP_METADATA).exists():
+        if snapshot := cached_snapshot(path):
+            path, kind = snapshot, format_of(snapshot)
+        elif steps := _steps(path):
+            if step is not None and step not in steps:
+                raise SourceNotFoundError(f"{path} has no finished step {step}. It has {listing(list(steps)[::-1])}.")
+            path, is_named_step = steps[max(steps) if step is None else step], True
+            kind = format_of(path)
+    is_item = not kind
     if is_item:
         path /= _choose_item(path, item)
+        kind = format_of(path)
     elif path.is_dir() and not (path / STEP_METADATA).exists():
         is_item = (path.parent / STEP_METADATA).exists() or (path.parent.name.isdigit() and path.name in _WEIGHT_ITEMS)
 
@@ -104,11 +121,11 @@ def find(path: Path, step: int | None, item: str | None, *, lenient: bool = Fals
             actual = f"has no {what}s" if found is None else f"is {what} {found!r}"
             raise RequestError(f"The {what} {asked!r} was asked for, but {path} {actual}.")
     custom = step_metadata(step_folder).get("custom_metadata")
-    return Location(path, format_of(path) or "", found_step, found_item, custom if isinstance(custom, dict) else {})
+    return Location(path, kind or "", found_step, found_item, custom if isinstance(custom, dict) else {})
 
 
-def _is_finished(folder: Path) -> bool:
-    if _ORBAX_TEMPORARY in folder.name:
+def is_finished(folder: Path) -> bool:
+    if _ORBAX_TEMPORARY in folder.name or folder.name == _FLAX_TEMPORARY:
         return False
     return step_metadata(folder).get("commit_timestamp_nsecs", True) is not None
 
@@ -117,11 +134,11 @@ def _choose_item(step_folder: Path, item: str | None) -> str:
     found = items(step_folder)
     if not found:
         names = sorted(child.name for child in step_folder.iterdir())
-        if any(_ORBAX_TEMPORARY in name or name.startswith(".tensorferry-") for name in names):
+        if any(_ORBAX_TEMPORARY in name or name.startswith((".tensorferry-", _FLAX_TEMPORARY)) for name in names):
             raise SourceNotFoundError(f"{step_folder} has no finished step, only an unfinished save.")
         holds = f"holds {listing(names)}" if names else "is empty"
         raise SourceNotFoundError(
-            f"There is no Tensorferry, Orbax or safetensors checkpoint at {step_folder}: it {holds}."
+            f"There is no Tensorferry, Orbax, Flax or safetensors checkpoint at {step_folder}: it {holds}."
         )
     if item is not None:
         if item not in found:

@@ -2,24 +2,30 @@
 
 import base64
 import json
+import re
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from xxhash import xxh3_128
 
 from tensorferry import documents
-from tensorferry.checkpoint import Array, Checkpoint, Constant, Leaves, Sharding, TreePath, by_name, name_of
+from tensorferry.checkpoint import Array, Checkpoint, Constant, Leaf, Leaves, Sharding, TreePath, by_name, name_of
 from tensorferry.errors import CorruptCheckpointError, MappingError
-from tensorferry.readers import kvstore
+from tensorferry.readers import kvstore, msgpack_tree
+from tensorferry.readers.formats import AGGREGATE
 from tensorferry.readers.zarr import ZarrTensor
 from tensorferry.serializer import ocdbt, orbax_index
-from tensorferry.serializer.orbax_index import TREE_METADATA, LeafMetadata
+from tensorferry.serializer.orbax_index import TREE_METADATA, LeafMetadata, ValueMetadata
 from tensorferry.storage.local import File
 from tensorferry.types import TensorKind
 
+_PLACEHOLDER = re.compile(r"(?:PLACEHOLDER|AGGREGATED)://(.*)", re.DOTALL)
+_UNKNOWN = ""  # the type of a leaf that only a placeholder describes
+_PYTHON_DTYPES = frozenset(map(np.dtype, (bool, int, float, complex)))
 _KINDS = {"np.ndarray": TensorKind.NUMPY, "scalar": TensorKind.SCALAR}
 _CONSTANTS = {name: Constant(kind) for kind, name in orbax_index.EMPTY_TYPES.items()}  # type: ignore[arg-type]
 _CONSTANTS["NamedTuple"] = Constant("none")
@@ -36,43 +42,97 @@ class _ArrayMetadata(msgspec.Struct):
     ext_metadata: dict[str, Any] | None = None
 
 
+class _Described(NamedTuple):
+    """A leaf that is stored outside the tree's own files."""
+
+    value_type: str
+    storage_name: str | None = None
+
+
 def read(folder: Path) -> Checkpoint:
-    if not (folder / TREE_METADATA).exists():
-        raise CorruptCheckpointError(
-            f"{folder} has no {TREE_METADATA}. It is incomplete, or in the msgpack layout of Orbax before 0.5, "
-            "which is not supported."
-        )
-    data = File(folder / TREE_METADATA).read()
-    tree = documents.decode_edited(data, _TreeMetadata, folder / TREE_METADATA, CorruptCheckpointError)
-    described = list(tree.tree_metadata.values())
     try:
-        paths = [_path(leaf) for leaf in described]
-        names = orbax_index.storage_names(paths)
-        by_name(paths)
+        tree, described, tree_stamp = _tree(folder)
+        names = orbax_index.storage_names(list(described))
+        by_name(described)
     except (MappingError, ValueError) as error:
         raise CorruptCheckpointError(f"{folder} cannot be read safely. {error}") from None
     store = kvstore.list_values(folder)
     shardings, key_impls = _shardings(folder), _key_impls(folder)
-    strings = _optional(folder / orbax_index.STRINGS, dict[str, str])
+    strings = dict(_strings(_optional(folder / orbax_index.STRINGS, dict[str, Any])))
+    sparse, where = not tree.store_array_data_equal_to_fill_value, f" in {folder}"
 
     leaves: Leaves = {}
-    for path, name, leaf in zip(paths, names, described, strict=True):
-        value_type, label = leaf.value_metadata.value_type, f"{name_of(path)!r} in {folder}"
-        if value_type in _CONSTANTS:
-            leaves[path] = _CONSTANTS[value_type]
-        elif leaf.value_metadata.skip_deserialize:
-            raise CorruptCheckpointError(f"{label} is in the msgpack file of Orbax before 0.6, which is not supported.")
-        elif value_type == "string":
+    for (path, leaf), name in zip(described.items(), names, strict=True):
+        if not isinstance(leaf, _Described):
+            leaves[path] = leaf
+            continue
+        name, label = leaf.storage_name or name, repr(name_of(path)) + where
+        if leaf.value_type == "string" or (leaf.value_type == _UNKNOWN and name in strings):
             if name not in strings:
                 raise CorruptCheckpointError(f"The string {label} is missing from {orbax_index.STRINGS}.")
             leaves[path] = Constant("string", strings[name])
         else:
-            sparse = not tree.store_array_data_equal_to_fill_value
             tensor = ZarrTensor(label, orbax_index.key_prefix(name), store, sparse=sparse)
-            kind = TensorKind.PRNG_KEY if name in key_impls else _KINDS.get(value_type, TensorKind.DENSE)
+            kind = TensorKind.PRNG_KEY if name in key_impls else _KINDS.get(leaf.value_type, TensorKind.DENSE)
+            if kind is TensorKind.SCALAR and tensor.dtype not in _PYTHON_DTYPES:
+                kind = TensorKind.NUMPY_SCALAR  # which Orbax also calls a scalar
             leaves[path] = Array(tensor, kind, shardings.get(name), key_impls.get(name))
     metadata = tree.custom_metadata if isinstance(tree.custom_metadata, dict) else {}
-    return Checkpoint(leaves, metadata=metadata, stamp=_stamp(folder, data, store))
+    return Checkpoint(leaves, metadata=metadata, stamp=_stamp(folder, tree_stamp, store))
+
+
+def _tree(folder: Path) -> tuple[_TreeMetadata, dict[TreePath, Leaf | _Described], bytes]:
+    """The structure, from `_METADATA`, from the msgpack file of early releases or from both, and a stamp of those."""
+    tree_path, aggregate = folder / TREE_METADATA, folder / AGGREGATE
+    if not tree_path.exists():
+        if not aggregate.is_file():
+            raise CorruptCheckpointError(
+                f"{folder} is incomplete: it has neither {TREE_METADATA} nor a msgpack file named {AGGREGATE}."
+            )
+        return _TreeMetadata({}), _aggregated(file := File(aggregate)), repr(file.stamp).encode()
+    stamp = File(tree_path).read()
+    try:
+        tree = msgspec.json.decode(stamp, type=_TreeMetadata)
+    except (ValueError, RecursionError):  # the user's own metadata may hold NaN, which is not JSON
+        tree = documents.decode_edited(stamp, _TreeMetadata, tree_path, CorruptCheckpointError)
+    values = [(_path(leaf), leaf.value_metadata) for leaf in tree.tree_metadata.values()]
+    inline: dict[str, Leaf | _Described] = {}
+    if any(value.skip_deserialize for _, value in values) and aggregate.is_file():
+        file = File(aggregate)
+        inline = {name_of(path): leaf for path, leaf in _aggregated(file).items()}
+        stamp += repr(file.stamp).encode()
+    described = {path: _leaf(path, value, inline) for path, value in values}
+    if len(described) < len(values):
+        raise ValueError(f"Two leaves in its {TREE_METADATA} have the same keys, so their names collide.")
+    return tree, described, stamp
+
+
+def _aggregated(file: File) -> dict[TreePath, Leaf | _Described]:
+    leaves: dict[TreePath, Leaf | _Described] = {}
+    for path, leaf in msgpack_tree.read(file).items():
+        match = _PLACEHOLDER.fullmatch(leaf.text) if isinstance(leaf, Constant) else None
+        leaves[path] = _Described(_UNKNOWN, match[1]) if match else leaf
+    return leaves
+
+
+def _leaf(path: TreePath, value: ValueMetadata, inline: dict[str, Leaf | _Described]) -> Leaf | _Described:
+    if not value.skip_deserialize:
+        return _CONSTANTS.get(value.value_type) or _Described(value.value_type)
+    found = inline.get(name_of(path))
+    if isinstance(found, Array):  # a value that Orbax had no handler for is here too, under the type None
+        return Array(found.tensor, TensorKind.NUMPY) if value.value_type == "np.ndarray" else found
+    if (leaf := _CONSTANTS.get(value.value_type) or found) is None:
+        raise ValueError(f"{name_of(path)!r} should be in its msgpack file, {AGGREGATE}, and is missing.")
+    return leaf
+
+
+def _strings(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Orbax writes each through a JSON pointer, so a slash in its name nests it."""
+    for key, value in document.items():
+        if isinstance(value, dict):
+            yield from _strings(value, f"{prefix}{key}/")
+        elif isinstance(value, str):
+            yield prefix + key, value
 
 
 def _path(leaf: LeafMetadata) -> TreePath:
@@ -129,5 +189,5 @@ def _stamp(folder: Path, tree_metadata: bytes, store: dict[str, kvstore.Value]) 
     if (folder / ocdbt.MANIFEST).exists():  # it holds a random identifier, and the time of the last write
         digest.update((folder / ocdbt.MANIFEST).read_bytes())
     else:
-        digest.update(repr(sorted((k, v.file.stamp) for k, v in store.items() if not isinstance(v, bytes))).encode())
+        digest.update(kvstore.file_stamps(store).encode())
     return digest.hexdigest()

@@ -76,7 +76,8 @@ def _parse(document: bytes) -> _Encoding:
         raise ValueError(f"chunks of {chunk} do not fit the shape {shape}")
     slab = boxes.contiguous_cell(chunk, IO_BYTES // dtype.itemsize)
     compression = codecs[0] if codecs else None
-    zero_fill = spec.get("fill_value") in (None, 0, [0, 0], "0x00", "0x0000")
+    # With no fill value, as in Orbax's zarr 2, TensorStore writes every chunk, so one that is absent has been lost.
+    zero_fill = spec.get("fill_value") in (0, [0, 0], "0x00", "0x0000")
     return _Encoding(dtype, shape, chunk, slab, compression, shard, key_prefix, separator, zero_fill)
 
 

@@ -1,12 +1,13 @@
 """How a stage that streams tensors divides its memory, and where it puts what does not fit."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from tensorferry.machine import MIN_BUDGET_BYTES
 from tensorferry.serializer import scratch
 from tensorferry.storage.local import local_path
-from tensorferry.types import PathLike
+from tensorferry.types import PathLike, Progress
 
 _PROCESS_BYTES = 250_000_000  # the interpreter, its libraries and the plan
 _TENSOR_BYTES = 2500  # the plan's records for one tensor, as measured
@@ -20,6 +21,25 @@ def working_budget(requested_bytes: int, tensor_count: int, held_bytes: int = 0)
     """
     surplus_bytes = max(0, _TENSOR_BYTES * tensor_count + held_bytes - _ALLOWANCE_BYTES)
     return max(requested_bytes - surplus_bytes, min(requested_bytes, MIN_BUDGET_BYTES)), _PROCESS_BYTES + surplus_bytes
+
+
+def room_for_side_files(requested_bytes: int) -> int:
+    """Side files are held whole, and twice when a rerun compares them."""
+    return (_ALLOWANCE_BYTES // 2 + requested_bytes - MIN_BUDGET_BYTES) // 2
+
+
+def counter(progress: Progress | None, total_bytes: int) -> Callable[[int], None]:
+    """A function that adds bytes to those done, and reports the sum."""
+    done_bytes = 0
+
+    def advance(nbytes: int) -> None:
+        nonlocal done_bytes
+        done_bytes += nbytes
+        if progress:
+            progress(done_bytes, total_bytes)
+
+    advance(0)
+    return advance
 
 
 def scratch_for_reading(requested: PathLike | None, scratch_bytes: int) -> Path | None:

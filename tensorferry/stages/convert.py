@@ -14,11 +14,11 @@ from tensorferry.layouts import families, keep, translate
 from tensorferry.layouts.base import Base
 from tensorferry.layouts.lora import PEFT_CONFIG, PEFT_WEIGHTS
 from tensorferry.layouts.translation import TARGETS, Options
-from tensorferry.machine import gc_paused
+from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.readers import open_checkpoint
 from tensorferry.readers.side_files import HUGGINGFACE_PATTERNS
 from tensorferry.serializer.grouping import ONE_FILE_BYTES
-from tensorferry.stages import requests
+from tensorferry.stages import carrying, requests
 from tensorferry.stages.requests import ConvertRequest
 from tensorferry.stages.transfer import transfer
 from tensorferry.storage import hub
@@ -84,18 +84,20 @@ def run(request: ConvertRequest, progress: Progress | None = None) -> Result:
         family = own_base.config.family if own_base and request.base else None
         options = Options(to, dtype, base, family, table, request.vocab_size, adapter, request.lora_alpha)
         if to is None and table is None:
-            translation = keep.keep_tree(source, options, is_whole=source.leaves.keys() == whole.leaves.keys())
+            # Flax's names are not those that transformers looks for in safetensors files.
+            is_whole = source.leaves.keys() == whole.leaves.keys() and whole.format != "flax"
+            translation = keep.keep_tree(source, options, is_whole=is_whole)
         else:
             translation = translate.translate(source, options)
-        for name in whole.other_items:
-            translation.report.leave_out(f"the step's {name}")
+        translation, carried = carrying.carry(whole, translation, memory_budget(request.memory))
         if translation.plain_file == PEFT_WEIGHTS:
             max_file_bytes = ONE_FILE_BYTES  # PEFT reads a single file
 
         recipe: list[Any] = [to, str(dtype), table, request.patterns, request.rename, request.vocab_size]
         recipe += [request.lora_alpha, base and [base.config.document, base.rope_order]]
         recipe += [(each.metadata, each.side_files.get(PEFT_CONFIG)) for each in (whole, adapter) if each]
-        provenance = {"source": origin, "base": base and base.origin, "lora": adapter_origin}
+        provenance: dict[str, Any] = {"source": origin, "base": base and base.origin, "lora": adapter_origin}
+        provenance |= {carrying.CARRIED: carried} if carried else {}
         base_is_local = request.base and base and not base.origin.startswith("hf://")
         return transfer(
             request,

@@ -1,38 +1,45 @@
 """Describe a checkpoint."""
 
-import hashlib
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from tensorferry import boxes
 from tensorferry.checkpoint import Array, name_of
-from tensorferry.dtypes import NAMES, as_bytes
+from tensorferry.dtypes import NAMES
 from tensorferry.errors import storage_errors
 from tensorferry.machine import gc_paused, memory_budget
-from tensorferry.parallel import Job, Runner
-from tensorferry.readers import open_checkpoint
+from tensorferry.readers import beside_item, open_checkpoint
+from tensorferry.stages import digests
+from tensorferry.stages.budget import working_budget
+from tensorferry.stages.requests import patterns_of
 from tensorferry.tensor import Stored
-from tensorferry.types import PathLike, Result
+from tensorferry.types import PathLike, Progress, Result
 
 
-def inspect(path: PathLike, *, step: int | None = None, item: str | None = None, sha256: bool = False) -> Result:
+def inspect(
+    path: PathLike,
+    *,
+    step: int | None = None,
+    item: str | None = None,
+    select: str | Sequence[str] | None = None,
+    sha256: bool = False,
+    memory: int | str | None = None,
+    scratch: PathLike | None = None,
+    progress: Progress | None = None,
+) -> Result:
     """What is at `path`, from metadata alone. `sha256` reads the data too, and adds each tensor's digest."""
+    requested_bytes = memory_budget(memory)
     with storage_errors(), gc_paused():
-        checkpoint = open_checkpoint(path, step=step, item=item)
-        tensors: dict[str, dict[str, Any]] = {}
-        other, jobs = {}, []
-        for leaf_path, leaf in checkpoint.leaves.items():
-            if not isinstance(leaf, Array):
-                other[name_of(leaf_path)] = msgspec.to_builtins(leaf)
-                continue
-            tensors[name_of(leaf_path)] = described = _describe(leaf)
-            if sha256:
-                tensor = leaf.tensor
-                assert isinstance(tensor, Stored)
-                jobs.append(Job(partial(_add_digest, described, tensor), tensor.bytes_in(boxes.whole(_band(tensor)))))
-        Runner(memory_budget()).run(jobs)
+        checkpoint = open_checkpoint(path, step=step, item=item).select(patterns_of(select))
+        beside, arrays = beside_item(checkpoint), checkpoint.arrays()
+        tensors = {name_of(at): _describe(leaf) for at, leaf in arrays.items()}
+        other = {name_of(at): msgspec.to_builtins(leaf) for at, leaf in checkpoint.leaves.items() if at not in arrays}
+        if sha256:
+            stored = [leaf.tensor for leaf in arrays.values() if isinstance(leaf.tensor, Stored)]
+            found = digests.sha256(stored, working_budget(requested_bytes, len(stored))[0], scratch, progress)
+            for described, digest in zip(tensors.values(), found, strict=True):
+                described["sha256"] = digest
     return {
         "format": checkpoint.format,
         "uri": checkpoint.uri,
@@ -42,6 +49,7 @@ def inspect(path: PathLike, *, step: int | None = None, item: str | None = None,
         "tensors": tensors,
         "other": other,
         "files": list(checkpoint.side_files),
+        "beside": sorted([*beside.files, *beside.others]),
         "metadata": checkpoint.metadata,
         "provenance": checkpoint.provenance,
     }
@@ -60,16 +68,3 @@ def _describe(leaf: Array) -> dict[str, Any]:
     if leaf.key_impl is not None:
         described["key_impl"] = leaf.key_impl
     return described
-
-
-def _band(tensor: Stored) -> boxes.Shape:
-    """The smallest contiguous cell of the tensor that is made of whole chunks."""
-    first_wide = next((axis for axis, size in enumerate(tensor.chunk) if size > 1), len(tensor.shape))
-    return (*tensor.chunk[: first_wide + 1], *(max(size, 1) for size in tensor.shape[first_wide + 1 :]))
-
-
-def _add_digest(described: dict[str, Any], tensor: Stored) -> None:
-    digest = hashlib.sha256()
-    for box in boxes.tiles(boxes.whole(tensor.shape), _band(tensor)):
-        digest.update(as_bytes(tensor.read(box)).data)
-    described["sha256"] = digest.hexdigest()

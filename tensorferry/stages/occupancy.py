@@ -5,20 +5,33 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tensorferry.errors import DestinationError, TensorferryError, listing
-from tensorferry.readers import locate, native
+from tensorferry.readers import formats, locate, native, step_files
 from tensorferry.readers.side_files import CONFIG_PATTERNS
 from tensorferry.serializer import manifest, ocdbt, orbax_index
 
-_MARKERS = (manifest.COMMIT_MARKER, orbax_index.STEP_METADATA, "orbax.checkpoint", ".DS_Store")
+_MARKERS = (*step_files.MARKERS, ".DS_Store")
+_DATA_PATTERNS = (
+    manifest.MANIFEST,
+    manifest.CHECKSUMS,
+    "model.safetensors*",
+    "model-*.safetensors",
+    "adapter_model.safetensors",
+)
 _FOLDER_PATTERNS = (
     *_MARKERS,
     *(pattern.partition("/")[0] for pattern in CONFIG_PATTERNS),
-    *(manifest.MANIFEST, manifest.CHECKSUMS, "model.safetensors*", "model-*.safetensors", "adapter_model.safetensors"),
+    *_DATA_PATTERNS,
 )
 _ORBAX_PATTERNS = (
     *(orbax_index.TREE_METADATA, orbax_index.SHARDINGS, orbax_index.STRINGS, orbax_index.ARRAY_METADATA),
     *(ocdbt.MANIFEST, "ocdbt.process_*", "d"),
 )
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a reader would take a file or folder of this name for a part of the checkpoint that it lies in."""
+    patterns = (*_DATA_PATTERNS, *_ORBAX_PATTERNS, "*.safetensors*", formats.AGGREGATE, "base")
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def is_occupied(path: Path) -> bool:
@@ -50,7 +63,7 @@ def _foreign(folder: Path, inner: tuple[int, str] | None) -> list[Path]:
     """What `folder` holds apart from the one checkpoint that this write stands in for."""
     children = [child for child in sorted(folder.iterdir()) if child.name not in _MARKERS]
     if locate.format_of(folder):
-        patterns = (*_FOLDER_PATTERNS, *(_ORBAX_PATTERNS if locate.has_orbax_index(folder) else ()))
+        patterns = (*_FOLDER_PATTERNS, *(_ORBAX_PATTERNS if formats.has_orbax_index(folder) else ()))
         ours = {name.partition("/")[0] for name in _manifest_field(folder, "side_files")}
         unknown = [c for c in children if c.name not in ours and not any(fnmatchcase(c.name, p) for p in patterns)]
         return [child for child in unknown if not any((child / name).exists() for name in (".zarray", "zarr.json"))]

@@ -1,6 +1,6 @@
 """The JSON requests that the Python API, the CLI and the operators all build. This module imports no engine code."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
@@ -105,8 +105,8 @@ Request: TypeAlias = SaveRequest | ConvertRequest | ExportRequest | VerifyReques
 R = TypeVar("R", bound=_Stage)
 
 
-def patterns_of(select: str | list[str]) -> list[str]:
-    return [select] if isinstance(select, str) else select
+def patterns_of(select: str | Sequence[str] | None) -> list[str]:
+    return [select] if isinstance(select, str) else list(select or ())
 
 
 def build(kind: type[R], **fields: Any) -> R:

@@ -18,6 +18,7 @@ from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.parallel import Job, Runner
 from tensorferry.readers import open_checkpoint, views_for_other_readers
 from tensorferry.stages import requests
+from tensorferry.stages.budget import counter
 from tensorferry.stages.requests import VerifyRequest
 from tensorferry.tensor import IO_BYTES, Stored, read_many
 from tensorferry.types import PathLike, Progress, Result
@@ -47,17 +48,10 @@ def verify(
 def run(request: VerifyRequest, progress: Progress | None = None) -> Result:
     started, budget_bytes = time.monotonic(), memory_budget(request.memory)
     found: list[tuple[Stored, int, int]] = []
-    done_bytes = 0
 
     def look(tensor: Stored, values: NDArray) -> None:
         if any(counts := numerics.count_non_finite(contiguous(values))):
             found.append((tensor, *counts))
-
-    def advance(nbytes: int) -> None:
-        nonlocal done_bytes
-        done_bytes += nbytes
-        if progress:
-            progress(done_bytes, total_bytes)
 
     with storage_errors(), gc_paused():
         checkpoint = open_checkpoint(request.source, step=request.step, item=request.item)
@@ -65,8 +59,7 @@ def run(request: VerifyRequest, progress: Progress | None = None) -> Result:
         arrays = checkpoint.select(requests.patterns_of(request.select)).arrays()
         names = {leaf.tensor: name_of(at) for at, leaf in arrays.items() if isinstance(leaf.tensor, Stored)}
         total_bytes = sum(tensor.nbytes for tensor in names)
-        advance(0)
-        Runner(budget_bytes, advance).run(list(_jobs(list(names), look)))
+        Runner(budget_bytes, counter(progress, total_bytes)).run(list(_jobs(list(names), look)))
 
     non_finite: dict[str, dict[str, int]] = {}
     for tensor, nan, infinite in found:
