@@ -5,14 +5,13 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 import tensorferry
 from tensorferry import StageError
+from tests.processes import is_gone, wait_until
 from tests.support import ROOT, python_command, read_safetensors, run_python
 
 
@@ -49,20 +48,6 @@ def save(operators, tmp_path):
         return operators.SaveCheckpointOperator(function=f"tests.stage_functions:{function}", **options)
 
     return build
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_save_runs_in_a_fresh_process_and_relays_its_output(save, tmp_path, log):
