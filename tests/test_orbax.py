@@ -154,3 +154,15 @@ def test_scalars_and_keys_survive_a_cast(tmp_path, tree):
     assert_same_tensors(
         read_orbax(tmp_path / "b"), flatten(expected | {"sharded": tree["sharded"].astype(jnp.float16)})
     )
+
+
+@pytest.mark.parametrize("zarr3", [True, False])
+def test_small_tensors_share_reads(tmp_path, monkeypatch, zarr3):
+    from tensorferry.storage.local import File
+
+    tree = {f"w{n}": values for n, values in enumerate(np.random.default_rng(0).random((200, 1000), np.float32))}
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_zarr3=zarr3)).save(tmp_path / "c", tree)
+    calls, read = [], File.read
+    monkeypatch.setattr(File, "read", lambda *arguments: calls.append(arguments) or read(*arguments))
+    assert_same_tensors(tensorferry.load(tmp_path / "c"), tree)
+    assert 0 < len(calls) < 40

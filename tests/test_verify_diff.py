@@ -5,6 +5,7 @@ import math
 
 import jax
 import ml_dtypes
+import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 import tensorferry
 from tensorferry import CorruptCheckpointError, RequestError, UsageError, numerics
 from tensorferry.dtypes import BY_NAME, FLOATING
+from tensorferry.stages import diff, requests, verify
 from tests.support import flip_byte, run_python, write_safetensors
 from tests.test_cli import cli
 
@@ -158,10 +160,12 @@ def test_neither_imports_jax_or_orbax(tmp_path):
     assert run_python(code, tmp_path / "c").split() == ["True", "True", "set()"]
 
 
-def test_a_worker_runs_both(tmp_path):
+def test_requests_and_results_are_json(tmp_path):
     tensorferry.save(tmp_path / "a", {"w": np.ones(3)})
-    source = str(tmp_path / "a")
-    for request, verdict in (({"stage": "verify"}, "ok"), ({"stage": "diff", "other": source}, "same")):
-        job = json.dumps({"request": request | {"source": source}})
-        events = run_python("from tensorferry.stages import worker; worker.main()", input=job).splitlines()
-        assert json.loads(events[-1])["result"][verdict] is True
+    cases = [
+        (verify, requests.VerifyRequest, {}, "ok"),
+        (diff, requests.DiffRequest, {"other": tmp_path / "a"}, "same"),
+    ]
+    for stage, kind, fields, verdict in cases:
+        sent = msgspec.json.encode(requests.build(kind, source=tmp_path / "a", **fields))
+        assert json.loads(json.dumps(stage.run(msgspec.json.decode(sent, type=kind))))[verdict] is True

@@ -3,16 +3,17 @@
 Chunks are decompressed as streams, straight into their destination, so no chunk has to fit in memory twice or at all.
 """
 
+import copy
 import gzip
 import io
 import math
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import google_crc32c
 import msgspec
@@ -23,7 +24,8 @@ from tensorferry import boxes
 from tensorferry.boxes import Box, Shape
 from tensorferry.dtypes import BY_NAME, NAMES, DType, NDArray, as_bytes
 from tensorferry.errors import CorruptCheckpointError
-from tensorferry.machine import worker_count
+from tensorferry.machine import allocate_small, worker_count
+from tensorferry.readers.gathering import gather
 from tensorferry.readers.kvstore import Extent, Value, bytes_of, part_of, size_of
 from tensorferry.tensor import IO_BYTES, Stored
 from tensorferry.units import MiB
@@ -123,7 +125,7 @@ class ZarrTensor(Stored):
 
     def read_chunk(self, chunk: Box, out: NDArray) -> None:
         if out.shape == self.chunk:
-            with self._decoded(chunk) as reader:
+            with self._decoded(self._find(chunk)) as reader:
                 self._fill(reader, out)
         else:
             for slab, values in self.stream(chunk):
@@ -133,24 +135,41 @@ class ZarrTensor(Stored):
         # A chunk at the edge is stored at full size.
         padded = tuple((start, start + size) for (start, _), size in zip(chunk, self.chunk, strict=True))
         buffer = np.empty(math.prod(self.slab), self.dtype)
-        with self._decoded(chunk) as reader:
+        with self._decoded(self._find(chunk)) as reader:
             for slab in boxes.tiles(padded, self.slab):
                 values = buffer[: boxes.volume(slab)].reshape(boxes.shape_of(slab))
                 self._fill(reader, values)
                 if (common := boxes.intersect(slab, chunk)) is not None:
                     yield common, values[boxes.index(common, slab)]
 
+    @classmethod
+    def read_many(cls, tensors: Sequence[Self]) -> list[NDArray]:
+        arrays = allocate_small([(tensor.shape, tensor.dtype, tensor.nbytes) for tensor in tensors])
+        values = (value for tensor in tensors for value in tensor._values.values())
+        gathered = gather(value for value in values if isinstance(value, Extent) and value.length <= _READ_BYTES)
+        decompressor = zstandard.ZstdDecompressor()
+        for tensor, out in zip(tensors, arrays, strict=True):
+            held = {at: gathered.get(v, v) if isinstance(v, Extent) else v for at, v in tensor._values.items()}
+            if tensor.shape == tensor.chunk and tensor._encoding.shard in (None, tensor.shape):
+                with tensor._decoded(tensor._within(next(iter(held.values()), None), 0), decompressor) as reader:
+                    tensor._fill(reader, out)
+            else:
+                twin = copy.copy(tensor)
+                twin._values = held
+                twin.read_into(boxes.whole(tensor.shape), out)
+        return arrays
+
     @contextmanager
-    def _decoded(self, chunk: Box) -> Iterator[Any]:
+    def _decoded(self, value: Value | None, decompressor: zstandard.ZstdDecompressor | None = None) -> Iterator[Any]:
         """A reader of the chunk's bytes, or None for a chunk of zeros. On leaving, it must be used up."""
-        value = self._find(chunk)
         if value is None:
             yield None
             return
         reader: Any = io.BytesIO(value) if isinstance(value, bytes) else _ExtentReader(value)
         if self._encoding.compression == "zstd":
             source = bytes_of(value) if size_of(value) <= _WHOLE_FRAME_BYTES else reader
-            reader = zstandard.ZstdDecompressor().stream_reader(source, _READ_BYTES, read_across_frames=True)
+            decompressor = decompressor or zstandard.ZstdDecompressor()
+            reader = decompressor.stream_reader(source, _READ_BYTES, read_across_frames=True)
         elif self._encoding.compression == "gzip":
             reader = gzip.GzipFile(fileobj=reader)
         try:
@@ -171,9 +190,13 @@ class ZarrTensor(Stored):
             remaining = remaining[count:]
 
     def _find(self, chunk: Box) -> Value | None:
-        shard = self._encoding.shard
-        value = self._values.get(_grid_position(chunk, shard or self.chunk))
-        if value is None or shard is None:
+        cell = self._encoding.shard or self.chunk
+        within = tuple((start % size, 0) for (start, _), size in zip(chunk, cell, strict=True))
+        return self._within(self._values.get(_grid_position(chunk, cell)), boxes.cell_number(within, self.chunk, cell))
+
+    def _within(self, value: Value | None, number: int) -> Value | None:
+        """One of the chunks that a key's value holds."""
+        if value is None or (shard := self._encoding.shard) is None:
             return value
         # A shard ends with an offset and a length for each of its chunks, and their CRC32C.
         index_bytes = 16 * boxes.cell_count(shard, self.chunk)
@@ -181,8 +204,7 @@ class ZarrTensor(Stored):
         index = bytes_of(part_of(value, data_bytes, index_bytes + 4)) if data_bytes >= 0 else b""
         if index[index_bytes:] != struct.pack("<I", google_crc32c.value(index[:index_bytes])):
             raise self._damaged("the index of a shard is damaged or truncated")
-        within = tuple((start % size, 0) for (start, _), size in zip(chunk, shard, strict=True))
-        offset, length = struct.unpack_from("<QQ", index, 16 * boxes.cell_number(within, self.chunk, shard))
+        offset, length = struct.unpack_from("<QQ", index, 16 * number)
         if offset == _ABSENT and self._sparse:
             return None
         if offset + length > data_bytes:
