@@ -17,6 +17,7 @@ from tensorferry.errors import (
     TensorferryError,
     UsageError,
 )
+from tensorferry.types import Ragged
 
 if TYPE_CHECKING:
     from tensorferry.serving.bundle import load_exported
@@ -32,6 +33,7 @@ __all__ = [
     "CorruptCheckpointError",
     "DestinationError",
     "MappingError",
+    "Ragged",
     "RequestError",
     "SourceNotFoundError",
     "StageError",

@@ -2,7 +2,8 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Literal, Self, TypeAlias
@@ -115,25 +116,31 @@ class Checkpoint:
     def arrays(self) -> dict[TreePath, Array]:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Array)}
 
-    def select(self, patterns: Sequence[str]) -> Self:
-        """Keep the leaves whose name, or a parent of it, equals or glob-matches one of `patterns`."""
-        if not patterns:
-            return self
+    def matches(self, patterns: Sequence[str]) -> Iterator[tuple[TreePath, list[str]]]:
+        """Each leaf whose name, or a parent of it, equals or glob-matches some of `patterns`, with those patterns."""
         if not all(isinstance(pattern, str) for pattern in patterns):
             raise UsageError(f"select takes names or globs, not {patterns!r}.")
-        matchers = {p: re.compile(rf"{re.escape(p.strip('/'))}\Z|{fnmatch.translate(p.strip('/'))}") for p in patterns}
-        unused = set(patterns)
-        kept = {}
-        for path, leaf in self.leaves.items():
+        exact = defaultdict(list)
+        for pattern in patterns:
+            exact[pattern.strip("/")].append(pattern)
+        globs = {p: re.compile(fnmatch.translate(p.strip("/"))) for p in patterns if re.search(r"[*?[]", p)}
+        for path in self.leaves if patterns else ():
             parents = list(accumulate(name_of(path).split("/"), "{}/{}".format))
-            if matched := {pattern for pattern, regex in matchers.items() if any(map(regex.match, parents))}:
-                kept[path] = leaf
-                unused -= matched
-        if unused:
+            matched = [pattern for parent in parents for pattern in exact.get(parent, ())]
+            matched += [pattern for pattern, regex in globs.items() if any(map(regex.match, parents))]
+            if matched:
+                yield path, list(dict.fromkeys(matched))
+
+    def select(self, patterns: Sequence[str]) -> Self:
+        """Keep the leaves that match. A pattern that matches none is an error."""
+        if not patterns:
+            return self
+        found = dict(self.matches(patterns))
+        if unused := set(patterns).difference(*found.values()):
             pattern = min(unused)
             hint = suggestion(pattern, by_name(self.leaves))
             raise RequestError(f"select {pattern!r} matches nothing in {self.uri}. {hint}")
-        return replace(self, leaves=kept)
+        return replace(self, leaves={path: self.leaves[path] for path in found})
 
     def rename(self, renames: Mapping[str, str]) -> Self:
         """Replace a leaf's name, or a parent of it. The longest match wins, and an empty new name drops the level."""

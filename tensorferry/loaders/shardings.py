@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from tensorferry.boxes import Shape
 from tensorferry.checkpoint import Sharding
 
 
@@ -39,13 +40,24 @@ def restore(saved: Sharding | None) -> jax.sharding.Sharding | None:
     count = math.prod(saved.mesh_shape)
     if len(saved.device_ids) == count and by_id.keys() >= set(saved.device_ids):
         devices = [by_id[device_id] for device_id in saved.device_ids]
-    elif count == len(by_id):
-        devices = list(by_id.values())
     else:
+        devices = list(by_id.values())[:count]
+    # A process with no device in the mesh would get an array that it cannot read.
+    if len(devices) < count or len({device.process_index for device in devices}) < jax.process_count():
         return None
     kinds = tuple(AxisType[name] for name in saved.axis_types) or (AxisType.Auto,) * len(saved.axis_names)
     mesh = Mesh(np.array(devices).reshape(saved.mesh_shape), saved.axis_names, axis_types=kinds)
     return NamedSharding(mesh, PartitionSpec(*saved.spec))
+
+
+def if_it_fits(sharding: jax.sharding.Sharding | None, shape: Shape) -> jax.sharding.Sharding | None:
+    """A selection of a tensor may not divide as the whole did."""
+    try:
+        if sharding is not None:
+            sharding.shard_shape(shape)
+    except (ValueError, IndexError):
+        return None
+    return sharding
 
 
 def concrete(sharding: jax.sharding.Sharding | None) -> jax.sharding.Sharding | None:

@@ -1,112 +1,104 @@
 """Decide what each leaf becomes, load the tensors, and rebuild the tree."""
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import jax
-import numpy as np
 
-from tensorferry.checkpoint import Array, Checkpoint, Constant, TreePath, by_name, name_of, nest
-from tensorferry.dtypes import FLOATING, NAMES, DType
-from tensorferry.errors import MappingError, listing
-from tensorferry.loaders import direct, shardings
+from tensorferry.checkpoint import Array, Checkpoint, Constant, TreePath, name_of, nest
+from tensorferry.errors import MappingError
+from tensorferry.loaders import direct, shardings, templates
 from tensorferry.loaders.direct import Target
-from tensorferry.schema import SCHEMAS, pytree, schema_for
-from tensorferry.schema.base import TensorSchema
-from tensorferry.schema.prng_key import is_key
-from tensorferry.tensor import Stored
-from tensorferry.types import TensorKind
+from tensorferry.schema import COMPOSITE_SCHEMAS, SCHEMAS, composites, pytree, schema_for
+from tensorferry.schema.base import ArraySchema, Parts, stored
+from tensorferry.schema.sparse import SparseSchema
+from tensorferry.units import MiB
+
+_TRANSFORM_BUDGET_BYTES = 256 * MiB  # how much may have arrived and not yet been through `transform`
 
 
-def restore(checkpoint: Checkpoint, like: Any, budget_bytes: int) -> Any:
+@dataclass(frozen=True)
+class Options:
+    selections: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """By the name of a tensor, or of the parts of a sparse or ragged one."""
+    dense: bool = False
+    transform: Callable[[str, Any], Any] | None = None
+    stream: Callable[[Sequence[Target], int], Iterator[Any]] = direct.stream
+
+
+def restore(checkpoint: Checkpoint, like: Any, budget_bytes: int, options: Options | None = None) -> Any:
     """The checkpoint as dicts, lists and tuples, or in the containers of `like` if that is not None."""
-    templates = {} if like is None else _match(checkpoint, like)
-    choose = _Chooser()
-    arrays = checkpoint.arrays()
-    chosen = [choose(name_of(path), leaf, templates.get(path)) for path, leaf in arrays.items()]
-    loaded = direct.load([target for _, target in chosen], budget_bytes)
-    decoded = (schema.decode(leaf, a) for leaf, (schema, _), a in zip(arrays.values(), chosen, loaded, strict=True))
-    values = [
-        (path, next(decoded) if isinstance(leaf, Array) else leaf.value()) for path, leaf in checkpoint.leaves.items()
-    ]
+    options = options or Options()
+    leaves, wanted = (composites.gather(checkpoint.leaves), {}) if like is None else templates.match(checkpoint, like)
+    planner = _Planner(options)
+    plans = [(path, planner.add(path, leaf, wanted.get(path))) for path, leaf in leaves.items()]
+    transform = options.transform
+    arrays = options.stream(planner.targets, min(budget_bytes, _TRANSFORM_BUDGET_BYTES) if transform else budget_bytes)
+    values = []
+    for path, (schema, leaf, name) in plans:
+        value = leaf.value() if schema is None else _decode(schema, leaf, name, arrays)
+        values.append((path, transform(name, value) if transform and schema else value))
     if like is None:
         return nest(values)
     named = {name_of(path): value for path, value in values}
     return pytree.map_leaves(lambda path, leaf: leaf if pytree.is_empty(leaf) else named[name_of(path)], like)
 
 
-def _match(checkpoint: Checkpoint, like: Any) -> dict[TreePath, Any]:
-    """The leaf of `like` for each saved one. They are matched by name, and empty nodes on either side are ignored."""
-    wanted: dict[str, Any] = {}
-
-    def collect(path: TreePath, leaf: Any) -> Any:
-        if not pytree.is_empty(leaf):
-            wanted[name_of(path)] = leaf
-        return leaf
-
-    pytree.map_leaves(collect, like)
-    leaves = checkpoint.leaves
-    saved = by_name(path for path, leaf in leaves.items() if isinstance(leaf, Array) or leaf.kind == "string")
-    problems = []
-    if missing := [name for name in wanted if name not in saved]:
-        problems.append(f"The checkpoint lacks {listing(missing)}.")
-    if extra := [name for name in saved if name not in wanted]:
-        problems.append(f"`like` lacks {listing(extra)}; to load only a part, pass `select`.")
-    if mixed := [
-        n for n, p in saved.items() if n in wanted and isinstance(leaves[p], Constant) != isinstance(wanted[n], str)
-    ]:
-        problems.append(f"Only one of them has a string at {listing(mixed)}.")
-    if problems:
-        raise MappingError(f"`like` does not match {checkpoint.uri}. {' '.join(problems)}")
-    return {path: wanted[name] for name, path in saved.items()}
+def _decode(schema: Any, leaf: Array | Parts, name: str, arrays: Iterator[Any]) -> Any:
+    if isinstance(leaf, Array):
+        return schema.decode(leaf, next(arrays))
+    data = [next(arrays) for _ in leaf.arrays]
+    try:
+        return schema.decode(leaf, data)
+    except ValueError as error:
+        raise MappingError(f"{name!r} cannot be a {leaf.composite.form}: {error} Load it with dense=True.") from None
 
 
-class _Chooser:
+class _Planner:
     """Picks a leaf's schema, dtype and sharding: from its template where that says, else as it was saved."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: Options) -> None:
+        self.targets: list[Target] = []
+        self._options = options
         default = shardings.default()
-        self._saved_sharding = cache(lambda saved: shardings.restore(saved) or default)
+        restore = cache(shardings.restore)
+        self._saved_sharding = cache(lambda saved, shape: shardings.if_it_fits(restore(saved), shape) or default)
         self._jax_has = cache(lambda dtype: jax.dtypes.canonicalize_dtype(dtype) == dtype)
 
-    def __call__(self, name: str, leaf: Array, template: Any) -> tuple[TensorSchema, Target]:
-        tensor, schema, dtype, sharding = leaf.tensor, SCHEMAS[leaf.kind], leaf.tensor.dtype, None
-        assert isinstance(tensor, Stored)
+    def add(self, path: TreePath, leaf: Array | Parts | Constant, template: Any) -> tuple[Any, Any, str]:
+        """The schema that will decode the leaf, the leaf as it will be loaded, and its name."""
+        name = name_of(path)
+        if isinstance(leaf, Constant):
+            return None, leaf, name
+        if isinstance(leaf, Parts):
+            return self._add_parts(name, leaf, template)
+        if selectors := self._options.selections.get(name):
+            leaf = SCHEMAS[leaf.kind].select(leaf, selectors, name)
+        return self._add_array(name, leaf, template), leaf, name
+
+    def _add_parts(self, name: str, leaf: Parts, template: Any) -> tuple[Any, Any, str]:
+        schema = COMPOSITE_SCHEMAS[leaf.composite.kind]
+        names = [f"{name}/{key}" if name else str(key) for key in schema.keys(leaf.composite)]
+        selectors = self._options.selections.get(names[0], ())
+        wants_dense = self._options.dense if template is None else schema_for(template) is not schema
+        if isinstance(schema, SparseSchema) and wants_dense:
+            dense = schema.as_dense(leaf, selectors, name)
+            return self._add_array(name, dense, template), dense, name
+        leaf = schema.select(leaf, selectors, name) if selectors else leaf
+        for arguments in zip(names, leaf.arrays, templates.for_parts(name, leaf, template), strict=True):
+            self._add_array(*arguments)
+        return schema, leaf, name
+
+    def _add_array(self, name: str, leaf: Array, template: Any) -> ArraySchema:
+        schema, dtype, sharding = SCHEMAS[leaf.kind], leaf.tensor.dtype, None
         if template is not None:
-            schema, dtype, sharding = _from_template(name, leaf, template)
+            schema, dtype, sharding = templates.for_array(name, leaf, template)
         # Without jax_enable_x64, JAX would silently narrow 64-bit values. They come back as NumPy arrays instead.
-        on_device = schema.on_device and self._jax_has(dtype)
-        return schema, Target(
-            name, tensor, dtype, (sharding or self._saved_sharding(leaf.sharding)) if on_device else None
-        )
-
-
-def _from_template(name: str, leaf: Array, template: Any) -> tuple[TensorSchema, DType, jax.sharding.Sharding | None]:
-    tensor, sharding = leaf.tensor, shardings.concrete(getattr(template, "sharding", None))
-    schema, shape = schema_for(template) or SCHEMAS[TensorKind.DENSE], tuple(getattr(template, "shape", ()))
-    if schema is SCHEMAS[TensorKind.SCALAR]:
-        dtype = tensor.dtype
-    elif not hasattr(template, "dtype"):
-        raise MappingError(f"{name!r} in `like` is a {type(template).__qualname__}, which has no shape and dtype.")
-    elif is_key(template) != (leaf.kind is TensorKind.PRNG_KEY):
-        raise MappingError(f"{name!r} is a typed PRNG key in only one of `like` and the checkpoint.")
-    elif is_key(template):
-        if template.dtype != jax.random.key(0, impl=leaf.key_impl).dtype:
-            raise MappingError(
-                f"The key {name!r} is {leaf.key_impl} in the checkpoint, but {template.dtype} in `like`."
-            )
-        schema, dtype, shape = SCHEMAS[TensorKind.PRNG_KEY], tensor.dtype, (*shape, *tensor.shape[-1:])
-    else:
-        dtype = np.dtype(template.dtype)
-
-    if shape != tensor.shape:
-        raise MappingError(f"Tensor {name!r} has the shape {tensor.shape} in the checkpoint, but {shape} in `like`.")
-    same_family = {dtype, tensor.dtype} <= FLOATING or {dtype.kind, tensor.dtype.kind} <= {"i", "u"}
-    if dtype not in NAMES or not (dtype == tensor.dtype or same_family or leaf.kind is TensorKind.SCALAR):
-        raise MappingError(f"Tensor {name!r} is {tensor.dtype} in the checkpoint, but {dtype} in `like`.")
-    if sharding is not None:
-        try:
-            sharding.addressable_devices_indices_map(shape)
-        except Exception as error:  # JAX raises several types for a sharding that does not fit
-            raise MappingError(f"The sharding of {name!r} in `like` cannot be used: {error}") from None
-    return schema, dtype, sharding
+        if not (schema.on_device and self._jax_has(dtype)):
+            sharding = None
+        elif sharding is None:
+            sharding = self._saved_sharding(leaf.sharding, leaf.tensor.shape)
+        self.targets.append(Target(name, stored(leaf), dtype, sharding))
+        return schema

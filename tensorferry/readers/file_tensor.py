@@ -14,7 +14,7 @@ from tensorferry.tensor import IO_BYTES, Stored
 
 
 class FileTensor(Stored):
-    __slots__ = ("_block", "_checksums", "_chunk", "_file", "_name", "_offset")
+    __slots__ = ("_block", "_checksums", "_chunk", "_offset", "file", "name")
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class FileTensor(Stored):
                 f"{file.path} is truncated: tensor {name!r} ends at byte {offset + self.nbytes}, "
                 f"and the file has {file.size}. Copy it again."
             )
-        self._name, self._file, self._offset, self._block, self._checksums = name, file, offset, block, checksums
+        self.name, self.file, self._offset, self._block, self._checksums = name, file, offset, block, checksums
         self._chunk: Shape | None = None
 
     @property
@@ -49,8 +49,11 @@ class FileTensor(Stored):
         return block_shape(self.shape, self.dtype.itemsize, self.nbytes) or self.chunk
 
     def read_chunk(self, chunk: Box, out: NDArray) -> None:
-        self._file.read_into([out], self._offset + boxes.flat_start(chunk, self.shape) * self.dtype.itemsize)
-        self._check(out, boxes.cell_number(chunk, self._block, self.shape) if self._block else 0)
+        self.file.read_into([out], self._offset + boxes.flat_start(chunk, self.shape) * self.dtype.itemsize)
+        self.check(chunk, out)
+
+    def check(self, chunk: Box, values: NDArray) -> None:
+        self._check(values, boxes.cell_number(chunk, self._block, self.shape) if self._block else 0)
 
     @classmethod
     def read_many(cls, tensors: Sequence[Self]) -> list[NDArray]:
@@ -60,10 +63,10 @@ class FileTensor(Stored):
             following = tensors[stop] if stop < len(tensors) else None
             if (
                 not following
-                or following._file is not tensor._file
+                or following.file is not tensor.file
                 or following._offset != tensor._offset + tensor.nbytes
             ):
-                tensor._file.read_into(arrays[start:stop], tensors[start]._offset)
+                tensor.file.read_into(arrays[start:stop], tensors[start]._offset)
                 start = stop
         for tensor, array in zip(tensors, arrays, strict=True):
             tensor._check(array, 0)
@@ -75,6 +78,6 @@ class FileTensor(Stored):
         found = block_checksums(values, self._block)
         if found != self._checksums[first_block : first_block + len(found)]:
             raise CorruptCheckpointError(
-                f"Tensor {self._name!r} in {self._file.path} does not match its checksum: the data is damaged. "
+                f"Tensor {self.name!r} in {self.file.path} does not match its checksum: the data is damaged. "
                 "Restore the file from a copy, or use another step."
             )

@@ -13,7 +13,7 @@ from tensorferry.copying import copy_into
 from tensorferry.dtypes import NDArray
 from tensorferry.host_tensor import HostTensor, storable
 from tensorferry.loaders import shardings
-from tensorferry.schema.base import TensorSchema
+from tensorferry.schema.base import ArraySchema
 from tensorferry.tensor import Stored
 from tensorferry.types import TensorKind
 
@@ -72,7 +72,7 @@ def _placement(sharding: jax.sharding.Sharding) -> tuple[Sharding | None, bool, 
     return shardings.describe(sharding), in_host_memory, sharding.is_fully_replicated
 
 
-class DenseSchema(TensorSchema):
+class DenseSchema(ArraySchema):
     on_device = True
 
     def accepts(self, value: object) -> bool:

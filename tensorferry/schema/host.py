@@ -6,11 +6,11 @@ import numpy as np
 
 from tensorferry.checkpoint import Array
 from tensorferry.host_tensor import HostTensor
-from tensorferry.schema.base import TensorSchema
+from tensorferry.schema.base import ArraySchema
 from tensorferry.types import TensorKind
 
 
-class NumpySchema(TensorSchema):
+class NumpySchema(ArraySchema):
     def accepts(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
 
@@ -20,18 +20,18 @@ class NumpySchema(TensorSchema):
         return Array(HostTensor(np.asarray(value)), TensorKind.NUMPY)
 
 
-class NumpyScalarSchema(TensorSchema):
+class NumpyScalarSchema(ArraySchema):
     def accepts(self, value: object) -> bool:
         return isinstance(value, np.generic) and not isinstance(value, str)
 
     def encode(self, value: Any) -> Array:
         return Array(HostTensor(np.asarray(value)), TensorKind.NUMPY_SCALAR)
 
-    def decode(self, leaf: Array, array: Any) -> Any:
-        return array[()]
+    def decode(self, leaf: Array, data: Any) -> Any:
+        return data[()]
 
 
-class ScalarSchema(TensorSchema):
+class ScalarSchema(ArraySchema):
     def accepts(self, value: object) -> bool:
         return isinstance(value, bool | int | float | complex)
 
@@ -40,5 +40,5 @@ class ScalarSchema(TensorSchema):
             raise TypeError("it does not fit in 64 bits")
         return Array(HostTensor(np.asarray(value)), TensorKind.SCALAR)
 
-    def decode(self, leaf: Array, array: Any) -> Any:
-        return array.item()
+    def decode(self, leaf: Array, data: Any) -> Any:
+        return data.item()

@@ -1,14 +1,16 @@
 """Walk any registered pytree, naming leaves as Orbax does."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import msgspec
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
-from tensorferry.checkpoint import MAX_DEPTH, Constant, Key, Leaves, NumberKey, TreePath, name_of
+from tensorferry.checkpoint import MAX_DEPTH, Constant, Key, Leaf, Leaves, NumberKey, TreePath, name_of
 from tensorferry.errors import RequestError
 from tensorferry.schema import schema_for
+from tensorferry.schema.base import ArraySchema, CompositeSchema
 
 
 def map_leaves(function: Callable[[TreePath, Any], Any], tree: Any, path: TreePath = ()) -> Any:
@@ -44,13 +46,26 @@ def flatten(tree: Any) -> Leaves:
             raise RequestError(f"Two leaves are named {name_of(path)!r}. Rename one of them.")
         schema = schema_for(value)
         try:
-            leaves[path] = schema.encode(value) if schema else _constant(value)
+            if isinstance(schema, ArraySchema):
+                leaves[path] = schema.encode(value)
+            elif schema is None:
+                leaves[path] = _constant(value)
+            else:
+                leaves.update(_parts(path, schema, value))
         except TypeError as error:
             raise RequestError(f"Cannot save {name_of(path)!r}: {error}.") from None
         return value  # a custom node is rebuilt around it, and may check its children
 
     map_leaves(add, tree)
     return leaves
+
+
+def _parts(path: TreePath, schema: CompositeSchema, value: Any) -> Iterator[tuple[TreePath, Leaf]]:
+    composite, arrays = schema.split(value)
+    for key, array in zip(schema.keys(composite), arrays, strict=True):
+        if not isinstance(part_schema := schema_for(array), ArraySchema):
+            raise TypeError(f"it holds a {type(array).__qualname__} in place of an array")
+        yield (*path, key), msgspec.structs.replace(part_schema.encode(array), composite=composite)
 
 
 def is_empty(value: Any) -> bool:
@@ -61,6 +76,8 @@ def is_empty(value: Any) -> bool:
 def _constant(value: Any) -> Constant:
     if isinstance(value, str):
         return Constant("string", str.__str__(value))
+    if hasattr(value, "tocsr"):
+        raise TypeError("of SciPy's sparse formats, only COO and CSR are stored; call its tocsr()")
     if not is_empty(value):
         raise TypeError(f"a {type(value).__qualname__} is not an array, a scalar, a string or a registered pytree")
     if isinstance(value, Mapping):
