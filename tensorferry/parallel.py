@@ -4,6 +4,7 @@ import queue
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,9 +15,12 @@ from tensorferry.boxes import Box
 from tensorferry.copying import copy_into
 from tensorferry.dtypes import NDArray, as_bytes
 from tensorferry.machine import allocate_bytes, worker_count
+from tensorferry.storage import network
 from tensorferry.tensor import Need, Stored
+from tensorferry.units import MiB
 
 _MAX_SPARES = 64
+_NETWORK_BUFFER_BYTES = 8 * MiB  # what a job that streams from a network holds beside its own work
 
 
 @dataclass(slots=True, eq=False)
@@ -66,20 +70,26 @@ class Runner:
         waiting: defaultdict[Need, list[Job]] = defaultdict(list)
         missing: Counter[Job] = Counter()
         running: dict[Future[object], Job | Need] = {}
-        finished: queue.SimpleQueue[Future[object]] = queue.SimpleQueue()
+        finished: queue.SimpleQueue[Future[object] | None] = queue.SimpleQueue()
         cached_bytes = work_bytes = 0
         workers = worker_count()
+        # Jobs that turn out to wait on a network get threads beyond the cores, for as long as the budget allows.
+        threads = _Threads(workers, partial(finished.put, None))
 
-        with ThreadPoolExecutor(workers, thread_name_prefix="tensorferry") as pool:
+        with threads:
 
             def start(step: Job | Need, call: Callable[[], object]) -> None:
-                future = pool.submit(call)
+                future = threads.submit(call)
                 running[future] = step
                 future.add_done_callback(finished.put)
 
             while steps or ready or running:
                 # One more than the workers, so that none waits for this thread.
-                while (ready or steps) and len(running) <= workers:
+                while (ready or steps) and len(running) <= threads.count:
+                    if len(running) > workers:
+                        buffer_bytes = len(running) * _NETWORK_BUFFER_BYTES
+                        if cached_bytes + work_bytes + buffer_bytes > self._budget_bytes:
+                            break
                     step = ready[0] if ready else steps[0]
                     if not isinstance(step, Job):
                         size = step[0].bytes_in(step[1])
@@ -103,7 +113,9 @@ class Runner:
                         if not missing[step]:
                             ready.append(step)
 
-                future = finished.get()
+                if (future := finished.get()) is None:
+                    threads.widen()
+                    continue
                 step, result = running.pop(future), future.result()
                 if isinstance(step, Job):
                     work_bytes -= step.work_bytes
@@ -140,6 +152,23 @@ class Runner:
         out = buffer.view(tensor.dtype).reshape(boxes.shape_of(chunk))
         tensor.read_chunk(chunk, out)
         return [out]
+
+
+class _Threads(ExitStack):
+    """A thread for each core, and many more once `widen` is called."""
+
+    def __init__(self, count: int, on_network: Callable[[], None]) -> None:
+        super().__init__()
+        self.count = count
+        self._pool = self.enter_context(ThreadPoolExecutor(count, "tensorferry", network.listen, (on_network,)))
+
+    def submit(self, call: Callable[[], object]) -> Future[object]:
+        return self._pool.submit(call)
+
+    def widen(self) -> None:
+        if self.count < network.THREADS:
+            self.count = network.THREADS
+            self._pool = self.enter_context(ThreadPoolExecutor(self.count, "tensorferry"))
 
 
 def _with_loads(jobs: Sequence[Job]) -> Iterator[Job | Need]:

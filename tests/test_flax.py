@@ -14,7 +14,7 @@ from orbax.checkpoint import msgpack_utils
 import tensorferry
 from tensorferry import CorruptCheckpointError, SourceNotFoundError, TensorferryError
 from tensorferry.dtypes import BY_NAME
-from tensorferry.readers import msgpack_tree
+from tensorferry.storage.local import File
 from tests.support import assert_same_tensors, flatten, read_orbax
 
 
@@ -56,8 +56,8 @@ def test_long_containers_tuples_and_bytes(tmp_path):
 
 def test_inspect_reads_none_of_the_data(tmp_path, monkeypatch):
     path = write(tmp_path / "m.msgpack", {str(n): np.zeros(1 << 20, np.uint8) for n in range(8)})
-    sizes, read = [], msgpack_tree.File.read
-    monkeypatch.setattr(msgpack_tree.File, "read", lambda file, at, size: sizes.append(size) or read(file, at, size))
+    sizes, read = [], File.read
+    monkeypatch.setattr(File, "read", lambda file, at, size: sizes.append(size) or read(file, at, size))
     assert tensorferry.inspect(path)["bytes"] == 8 << 20
     assert 0 < sum(sizes) < 1 << 18
 

@@ -10,7 +10,7 @@ from tensorferry import documents
 from tensorferry.errors import MappingError, RequestError, listing
 from tensorferry.layouts import maxtext, tunix
 from tensorferry.layouts.table import Table
-from tensorferry.storage.local import local_path
+from tensorferry.storage.paths import source_path
 
 TABLES = {"maxtext": maxtext.TABLES, "tunix": tunix.TABLES}
 
@@ -19,7 +19,7 @@ def read_table(mapping: str | dict[str, Any]) -> Table:
     """A user's table, given as a JSON file or as its content."""
     if isinstance(mapping, dict):
         return documents.decode_edited(msgspec.json.encode(mapping), Table, "The mapping", RequestError)
-    path = local_path(mapping)
+    path = source_path(mapping)
     if not path.is_file():
         raise RequestError(f"The mapping {path} is not a file.")
     return documents.decode_edited(path.read_bytes(), Table, path, RequestError)

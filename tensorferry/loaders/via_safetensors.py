@@ -73,7 +73,7 @@ class _Library:
     """Keeps files open between tensors, since opening one parses its whole header."""
 
     def __init__(self) -> None:
-        self._open: dict[Path, Any] = {}
+        self._open: dict[object, Any] = {}
         self._mapped_bytes = 0
 
     def read(self, tensor: FileTensor, box: Box) -> Any:

@@ -6,20 +6,20 @@ from dataclasses import replace
 from tensorferry.checkpoint import Checkpoint
 from tensorferry.readers import flax, formats, locate, native, orbax, safetensors, step_files
 from tensorferry.serializer import header
-from tensorferry.storage.local import local_path
+from tensorferry.storage.paths import AnyPath, source_path
 from tensorferry.types import PathLike
 
 _READERS = {"tensorferry": native.read, "orbax": orbax.read, "flax": flax.read, "safetensors": safetensors.read}
 
 
 def open_checkpoint(
-    path: PathLike, *, step: int | None = None, item: str | None = None, lenient: bool = False
+    path: PathLike | AnyPath, *, step: int | None = None, item: str | None = None, lenient: bool = False
 ) -> Checkpoint:
     """`path` is a manager root, a step, an item, a Hugging Face folder or one file.
 
     With `lenient`, `step` is ignored where there are no steps, and `item` where there are no items.
     """
-    found = locate.find(local_path(path), step, item, lenient=lenient)
+    found = locate.find(source_path(path), step, item, lenient=lenient)
     checkpoint = _READERS[found.format](found.path)
     metadata = found.step_metadata | checkpoint.metadata
     return replace(
@@ -28,14 +28,14 @@ def open_checkpoint(
 
 
 def beside_item(checkpoint: Checkpoint) -> step_files.Beside:
-    return step_files.beside(local_path(checkpoint.uri)) if checkpoint.item else step_files.Beside()
+    return step_files.beside(source_path(checkpoint.uri)) if checkpoint.item else step_files.Beside()
 
 
 def views_for_other_readers(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
     """A checkpoint that we wrote, as each index that it has for another library describes it."""
     if checkpoint.format != "tensorferry":
         return
-    folder = local_path(checkpoint.uri)
+    folder = source_path(checkpoint.uri)
     if has_orbax_index := formats.has_orbax_index(folder):
         yield replace(orbax.read(folder), format="Orbax")
     if not has_orbax_index or (folder / header.INDEX).exists():

@@ -9,7 +9,7 @@ from tensorferry.dtypes import DType, NDArray
 from tensorferry.errors import CorruptCheckpointError
 from tensorferry.machine import allocate_small
 from tensorferry.serializer.manifest import block_checksums, block_shape
-from tensorferry.storage.local import File
+from tensorferry.storage.paths import File
 from tensorferry.tensor import IO_BYTES, Stored
 
 

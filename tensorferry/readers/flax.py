@@ -1,7 +1,6 @@
 """Read Flax's msgpack: one file, or a Hugging Face folder of them."""
 
 from functools import cache
-from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
@@ -13,18 +12,18 @@ from tensorferry.readers.formats import FLAX_INDEX, is_flax_model
 from tensorferry.readers.side_files import huggingface_files
 from tensorferry.readers.zarr import ZarrTensor
 from tensorferry.serializer import header
-from tensorferry.storage.local import File, inside
+from tensorferry.storage.paths import AnyPath, inside, open_file
 
 _SHARDED_ARRAY = "//GDAPlaceholder:"
 _ORBAX_ARRAY = "PLACEHOLDER://"
 
 
-def read(path: Path) -> Checkpoint:
+def read(path: AnyPath) -> Checkpoint:
     is_file = path.is_file()
     paths, indexed = ([path], {}) if is_file else _data_files(path)
     leaves: Leaves = {}
     stamps: list[object] = []
-    for file in map(File, paths):
+    for file in map(open_file, paths):
         stamps.append((file.path.name, file.stamp))
         found = _with_sharded_arrays(msgpack_tree.read(file), file.path, stamps)
         if twice := found.keys() & leaves.keys():
@@ -36,7 +35,7 @@ def read(path: Path) -> Checkpoint:
     return Checkpoint(leaves, side_files=side_files, stamp=xxh3_128_hexdigest(repr(stamps).encode()))
 
 
-def _data_files(folder: Path) -> tuple[list[Path], dict[str, str]]:
+def _data_files(folder: AnyPath) -> tuple[list[AnyPath], dict[str, str]]:
     if (path := folder / FLAX_INDEX).exists():
         index = documents.decode_edited(path.read_bytes(), header.Index, path, CorruptCheckpointError)
         return [inside(folder, name) for name in sorted(set(index.weight_map.values()))], index.weight_map
@@ -48,7 +47,7 @@ def _data_files(folder: Path) -> tuple[list[Path], dict[str, str]]:
     return [folder / names[0]], {}
 
 
-def _with_sharded_arrays(leaves: Leaves, path: Path, stamps: list[object]) -> Leaves:
+def _with_sharded_arrays(leaves: Leaves, path: AnyPath, stamps: list[object]) -> Leaves:
     """Flax kept an array that spanned several hosts as zarr, in a folder beside the file."""
     folder = path.parent / f"{path.name}_gda"
 

@@ -1,18 +1,16 @@
 """Recognise what one file or folder is."""
 
-from pathlib import Path
-
 from tensorferry.errors import RequestError, SourceNotFoundError, listing
 from tensorferry.readers import msgpack_parser
 from tensorferry.serializer import manifest, ocdbt, orbax_index
-from tensorferry.storage.local import File, inside
+from tensorferry.storage.paths import AnyPath, inside, open_file
 
 AGGREGATE = "checkpoint"
 """The msgpack file in an item of an early Orbax."""
 FLAX_INDEX = "flax_model.msgpack.index.json"
 
 
-def format_of(path: Path) -> str | None:
+def format_of(path: AnyPath) -> str | None:
     """The format of the single checkpoint that `path` is, or None for anything else, such as a step or a root."""
     if path.is_file():
         return "flax" if not path.name.endswith(".safetensors") and _is_msgpack(path) else "safetensors"
@@ -33,16 +31,16 @@ def is_flax_model(name: str) -> bool:
     return name.endswith(".msgpack") and "flax_model" in name and not name.startswith(".")
 
 
-def has_orbax_index(folder: Path) -> bool:
+def has_orbax_index(folder: AnyPath) -> bool:
     return any((folder / name).is_file() for name in (orbax_index.TREE_METADATA, ocdbt.MANIFEST))
 
 
-def _is_msgpack(path: Path) -> bool:
-    start = (file := File(path)).read(0, min(file.size, 9))
+def _is_msgpack(path: AnyPath) -> bool:
+    start = (file := open_file(path)).read(0, min(file.size, 9))
     return start[4:] != b"\0\0\0\0{" and msgpack_parser.is_tree(start)  # that is how a safetensors header starts
 
 
-def cached_snapshot(folder: Path) -> Path | None:
+def cached_snapshot(folder: AnyPath) -> AnyPath | None:
     """The snapshot that is meant, if `folder` is the Hugging Face cache or one model's folder in it."""
     children = {child.name: child for child in folder.iterdir()}
     if models := sorted(name for name in children if name.startswith("models--")):

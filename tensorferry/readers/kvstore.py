@@ -5,13 +5,12 @@ before any tensor is read, and a chunk can be streamed.
 """
 
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 from tensorferry.errors import CorruptCheckpointError
 from tensorferry.serializer.ocdbt import MANIFEST
-from tensorferry.storage.local import File, inside
+from tensorferry.storage.paths import AnyPath, File, files_under, inside, open_file
 
 
 class Extent(NamedTuple):
@@ -42,21 +41,20 @@ def file_stamps(values: dict[str, Value]) -> str:
     return repr(sorted((key, value.file.stamp) for key, value in values.items() if isinstance(value, Extent)))
 
 
-def list_values(folder: Path) -> dict[str, Value]:
+def list_values(folder: AnyPath) -> dict[str, Value]:
     if (folder / MANIFEST).exists():
         return _list_ocdbt(folder)
     if any(folder.glob("ocdbt.process_*")):
         raise CorruptCheckpointError(f"{folder} has no {MANIFEST}: its save or copy did not finish.")
-    paths = (path for path in folder.glob("**/*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): Extent(file := File(path), 0, file.size) for path in paths}
+    return {name: Extent(file := open_file(path), 0, file.size) for name, path in files_under(folder).items()}
 
 
-def _list_ocdbt(folder: Path) -> dict[str, Value]:
+def _list_ocdbt(folder: AnyPath) -> dict[str, Value]:
     import tensorstore
 
     @cache
     def file_at(base: str, relative: str) -> File:
-        return File(inside(folder, unquote(base) + unquote(relative)))
+        return open_file(inside(folder, unquote(base) + unquote(relative)))
 
     values: dict[str, Value] = {}
 

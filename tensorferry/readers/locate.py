@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tensorferry import documents
@@ -11,6 +10,7 @@ from tensorferry.errors import CorruptCheckpointError, RequestError, SourceNotFo
 from tensorferry.readers.formats import AGGREGATE, cached_snapshot
 from tensorferry.readers.formats import format_of as format_of
 from tensorferry.serializer.orbax_index import STEP_METADATA
+from tensorferry.storage.paths import AnyPath, children_of
 
 _STEP_NAME = re.compile(r"([a-zA-Z][\w.-]*_|checkpoint-|step-|)([0-9]+)")
 _FRACTIONAL_STEP_NAME = re.compile(r"(checkpoint_)([0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?)")  # Flax allows these
@@ -21,19 +21,19 @@ _WEIGHT_ITEMS = {"default", "state", "items", "model_params", "params"}
 
 @dataclass(frozen=True)
 class Location:
-    path: Path
+    path: AnyPath
     format: str
     step: int | None
     item: str | None
     step_metadata: dict[str, Any]
 
 
-def step_number(path: Path) -> int | None:
+def step_number(path: AnyPath) -> int | None:
     match = _match_step(path)
     return int(number) if match and (number := _number(match[2])) % 1 == 0 else None
 
 
-def _match_step(path: Path) -> re.Match[str] | None:
+def _match_step(path: AnyPath) -> re.Match[str] | None:
     return _STEP_NAME.fullmatch(path.name) or _FRACTIONAL_STEP_NAME.fullmatch(path.name)
 
 
@@ -41,7 +41,7 @@ def _number(text: str) -> float:
     return int(text) if text.isdigit() else float(text)
 
 
-def step_metadata(folder: Path) -> dict[str, Any]:
+def step_metadata(folder: AnyPath) -> dict[str, Any]:
     """The folder's `_CHECKPOINT_METADATA`, which early Orbax releases did not write."""
     path = folder / STEP_METADATA
     if not path.is_file():
@@ -49,20 +49,20 @@ def step_metadata(folder: Path) -> dict[str, Any]:
     return documents.decode_edited(path.read_bytes(), dict[str, Any], path, CorruptCheckpointError)
 
 
-def items(step_folder: Path) -> list[str]:
+def items(step_folder: AnyPath) -> list[str]:
     """The items of a step that hold arrays."""
-    visible = [child for child in sorted(step_folder.iterdir()) if child.is_dir() and not child.name.startswith(".")]
+    visible = [child for child in children_of(step_folder) if child.is_dir() and not child.name.startswith(".")]
     return [child.name for child in visible if format_of(child) in ("tensorferry", "orbax") and is_finished(child)]
 
 
-def finished_steps(root: Path) -> dict[int, Path]:
+def finished_steps(root: AnyPath) -> dict[int, AnyPath]:
     """The steps that are whole numbers, in order. Each is a folder, or one of Flax's msgpack files."""
     return {int(number): path for number, path in _steps(root).items() if number % 1 == 0}
 
 
-def _steps(root: Path) -> dict[float, Path]:
+def _steps(root: AnyPath) -> dict[float, AnyPath]:
     """Bare numbers are the steps if there are any. Otherwise the checkpoints must share one prefix."""
-    series: defaultdict[str, dict[float, Path]] = defaultdict(dict)
+    series: defaultdict[str, dict[float, AnyPath]] = defaultdict(dict)
     for child in root.iterdir():
         match = _match_step(child)
         if not match or not _is_step(child, prefixed=bool(match[1])):
@@ -75,7 +75,7 @@ def _steps(root: Path) -> dict[float, Path]:
     return dict(sorted(series[min(series, default="")].items()))
 
 
-def _is_step(path: Path, *, prefixed: bool) -> bool:
+def _is_step(path: AnyPath, *, prefixed: bool) -> bool:
     if not path.is_dir():  # an empty or damaged step must be refused, not passed over for an older one
         return (
             prefixed
@@ -85,7 +85,7 @@ def _is_step(path: Path, *, prefixed: bool) -> bool:
     return any(path.iterdir()) and is_finished(path) and bool(not prefixed or format_of(path) or items(path))
 
 
-def find(path: Path, step: int | None, item: str | None, *, lenient: bool = False) -> Location:
+def find(path: AnyPath, step: int | None, item: str | None, *, lenient: bool = False) -> Location:
     if step is not None and not hasattr(step, "__index__"):
         raise UsageError(f"step must be a whole number, not {step!r}.")
     step = None if step is None else int(step)
@@ -124,13 +124,13 @@ def find(path: Path, step: int | None, item: str | None, *, lenient: bool = Fals
     return Location(path, kind or "", found_step, found_item, custom if isinstance(custom, dict) else {})
 
 
-def is_finished(folder: Path) -> bool:
+def is_finished(folder: AnyPath) -> bool:
     if _ORBAX_TEMPORARY in folder.name or folder.name == _FLAX_TEMPORARY:
         return False
     return step_metadata(folder).get("commit_timestamp_nsecs", True) is not None
 
 
-def _choose_item(step_folder: Path, item: str | None) -> str:
+def _choose_item(step_folder: AnyPath, item: str | None) -> str:
     found = items(step_folder)
     if not found:
         names = sorted(child.name for child in step_folder.iterdir())

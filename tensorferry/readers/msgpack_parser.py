@@ -11,7 +11,7 @@ from tensorferry.boxes import Shape
 from tensorferry.checkpoint import MAX_DEPTH
 from tensorferry.errors import CorruptCheckpointError
 from tensorferry.readers.kvstore import Extent
-from tensorferry.storage.local import File
+from tensorferry.storage.paths import File
 from tensorferry.tensor import IO_BYTES
 from tensorferry.types import TensorKind
 

@@ -15,7 +15,7 @@ from tensorferry.errors import CorruptCheckpointError, MappingError
 from tensorferry.host_tensor import HostTensor
 from tensorferry.readers.kvstore import Extent
 from tensorferry.readers.msgpack_parser import Packed, parse
-from tensorferry.storage.local import File
+from tensorferry.storage.paths import File
 from tensorferry.tensor import IO_BYTES, Stored
 from tensorferry.types import TensorKind
 

@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
@@ -17,11 +16,11 @@ from tensorferry.readers.side_files import SideFiles, huggingface_names, is_hugg
 from tensorferry.serializer import manifest
 from tensorferry.serializer.header import shard_name
 from tensorferry.serializer.manifest import CHECKSUMS, COMMIT_MARKER, MANIFEST, Manifest, Record
-from tensorferry.storage.local import File, inside
+from tensorferry.storage.paths import AnyPath, File, inside, open_file
 from tensorferry.tensor import Stored
 
 
-def read(folder: Path) -> Checkpoint:
+def read(folder: AnyPath) -> Checkpoint:
     described, sidecar = read_manifest(folder)
     if not (folder / COMMIT_MARKER).exists():
         raise CorruptCheckpointError(f"{folder} is incomplete: it has no {COMMIT_MARKER}. Was its copy interrupted?")
@@ -31,7 +30,7 @@ def read(folder: Path) -> Checkpoint:
     if len(sidecar) != 8 * (position + blocks):
         raise CorruptCheckpointError(f"{folder / CHECKSUMS} is damaged or truncated: it has the wrong length.")
 
-    files = [File(inside(folder, each.name)) for each in described.files]
+    files = [open_file(inside(folder, each.name)) for each in described.files]
     for file, expected, header_sum in zip(files, described.files, sums[1:], strict=False):
         if file.size > expected.size or manifest.checksum(file.read(0, expected.header_size)) != header_sum:
             raise CorruptCheckpointError(
@@ -78,17 +77,17 @@ def _tensor(record: Record, files: list[File], sums: Iterator[int]) -> Stored:
     return ShardedTensor(record.shape, shards)
 
 
-def read_manifest(folder: Path) -> tuple[Manifest, bytes]:
+def read_manifest(folder: AnyPath) -> tuple[Manifest, bytes]:
     """The manifest, checked, and the sidecar."""
     path = folder / MANIFEST
-    data = File(path).read()
+    data = open_file(path).read()
     version = documents.decode(data, manifest.Version, path).version
     if version not in (manifest.WHOLE_VERSION, manifest.SHARDED_VERSION):
         raise CorruptCheckpointError(
             f"{folder} has format version {version}, and this Tensorferry reads up to {manifest.SHARDED_VERSION}. "
             "Upgrade Tensorferry."
         )
-    sidecar = File(folder / CHECKSUMS).read()
+    sidecar = open_file(folder / CHECKSUMS).read()
     if sidecar[:8] != manifest.pack_checksums([manifest.checksum(data)]):
         raise CorruptCheckpointError(f"{path} does not match its checksum in {CHECKSUMS}: one of them is damaged.")
     return documents.decode(data, Manifest, path), sidecar

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,7 +19,7 @@ from tensorferry.readers.formats import AGGREGATE
 from tensorferry.readers.zarr import ZarrTensor
 from tensorferry.serializer import ocdbt, orbax_index
 from tensorferry.serializer.orbax_index import TREE_METADATA, LeafMetadata, ValueMetadata
-from tensorferry.storage.local import File
+from tensorferry.storage.paths import AnyPath, File, open_file
 from tensorferry.types import TensorKind
 
 _PLACEHOLDER = re.compile(r"(?:PLACEHOLDER|AGGREGATED)://(.*)", re.DOTALL)
@@ -49,7 +48,7 @@ class _Described(NamedTuple):
     storage_name: str | None = None
 
 
-def read(folder: Path) -> Checkpoint:
+def read(folder: AnyPath) -> Checkpoint:
     try:
         tree, described, tree_stamp = _tree(folder)
         names = orbax_index.storage_names(list(described))
@@ -81,7 +80,7 @@ def read(folder: Path) -> Checkpoint:
     return Checkpoint(leaves, metadata=metadata, stamp=_stamp(folder, tree_stamp, store))
 
 
-def _tree(folder: Path) -> tuple[_TreeMetadata, dict[TreePath, Leaf | _Described], bytes]:
+def _tree(folder: AnyPath) -> tuple[_TreeMetadata, dict[TreePath, Leaf | _Described], bytes]:
     """The structure, from `_METADATA`, from the msgpack file of early releases or from both, and a stamp of those."""
     tree_path, aggregate = folder / TREE_METADATA, folder / AGGREGATE
     if not tree_path.exists():
@@ -89,8 +88,8 @@ def _tree(folder: Path) -> tuple[_TreeMetadata, dict[TreePath, Leaf | _Described
             raise CorruptCheckpointError(
                 f"{folder} is incomplete: it has neither {TREE_METADATA} nor a msgpack file named {AGGREGATE}."
             )
-        return _TreeMetadata({}), _aggregated(file := File(aggregate)), repr(file.stamp).encode()
-    stamp = File(tree_path).read()
+        return _TreeMetadata({}), _aggregated(file := open_file(aggregate)), repr(file.stamp).encode()
+    stamp = open_file(tree_path).read()
     try:
         tree = msgspec.json.decode(stamp, type=_TreeMetadata)
     except (ValueError, RecursionError):  # the user's own metadata may hold NaN, which is not JSON
@@ -98,7 +97,7 @@ def _tree(folder: Path) -> tuple[_TreeMetadata, dict[TreePath, Leaf | _Described
     values = [(_path(leaf), leaf.value_metadata) for leaf in tree.tree_metadata.values()]
     inline: dict[str, Leaf | _Described] = {}
     if any(value.skip_deserialize for _, value in values) and aggregate.is_file():
-        file = File(aggregate)
+        file = open_file(aggregate)
         inline = {name_of(path): leaf for path, leaf in _aggregated(file).items()}
         stamp += repr(file.stamp).encode()
     described = {path: _leaf(path, value, inline) for path, value in values}
@@ -139,11 +138,11 @@ def _path(leaf: LeafMetadata) -> TreePath:
     return tuple([int(key.key) if key.key_type == orbax_index.SEQUENCE_KEY else key.key for key in leaf.key_metadata])
 
 
-def _optional(path: Path, kind: Any) -> dict[str, Any]:
+def _optional(path: AnyPath, kind: Any) -> dict[str, Any]:
     return documents.decode(path.read_bytes(), kind, path) if path.exists() else {}
 
 
-def _shardings(folder: Path) -> dict[str, Sharding | None]:
+def _shardings(folder: AnyPath) -> dict[str, Sharding | None]:
     path, parse = folder / orbax_index.SHARDINGS, cache(_sharding)
     encoded = _optional(path, dict[str, str])
     try:
@@ -176,7 +175,7 @@ def _sharding(text: str) -> Sharding | None:
     return msgspec.convert(fields, Sharding)
 
 
-def _key_impls(folder: Path) -> dict[str, str]:
+def _key_impls(folder: AnyPath) -> dict[str, str]:
     """The typed PRNG keys. They are stored as their data, and only this tells them from integer arrays."""
     path = folder / orbax_index.ARRAY_METADATA / "process_0"
     listed = _optional(path, dict[str, list[dict[str, _ArrayMetadata]]]).get("array_metadatas", [])
@@ -184,7 +183,7 @@ def _key_impls(folder: Path) -> dict[str, str]:
     return {a.param_name: impl for a in arrays if (impl := (a.ext_metadata or {}).get("random_key_impl"))}
 
 
-def _stamp(folder: Path, tree_metadata: bytes, store: dict[str, kvstore.Value]) -> str:
+def _stamp(folder: AnyPath, tree_metadata: bytes, store: dict[str, kvstore.Value]) -> str:
     digest = xxh3_128(tree_metadata)
     if (folder / ocdbt.MANIFEST).exists():  # it holds a random identifier, and the time of the last write
         digest.update((folder / ocdbt.MANIFEST).read_bytes())

@@ -1,7 +1,6 @@
 """Read one safetensors file, or a Hugging Face folder of them."""
 
 import re
-from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
@@ -12,14 +11,14 @@ from tensorferry.errors import CorruptCheckpointError, RequestError, listing
 from tensorferry.readers.file_tensor import FileTensor
 from tensorferry.readers.side_files import huggingface_files
 from tensorferry.serializer import header
-from tensorferry.storage.local import File, inside
+from tensorferry.storage.paths import AnyPath, File, children_of, inside, open_file
 
 _SHARD_NAME = re.compile(r".*-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors")
 
 
-def read(path: Path) -> Checkpoint:
+def read(path: AnyPath) -> Checkpoint:
     paths, weight_map = ([path], {}) if path.is_file() else _data_files(path)
-    files = [File(each) for each in paths]
+    files = [open_file(each) for each in paths]
     leaves: Leaves = {}
     for file in files:
         for name, tensor in _tensors(file).items():
@@ -38,10 +37,10 @@ def read(path: Path) -> Checkpoint:
     return Checkpoint(leaves, side_files=side_files, stamp=xxh3_128_hexdigest(stamp.encode()))
 
 
-def _data_files(folder: Path) -> tuple[list[Path], dict[str, str]]:
+def _data_files(folder: AnyPath) -> tuple[list[AnyPath], dict[str, str]]:
     """The files that make up the model, and the index if there is one. Stray files are ignored."""
     single = folder / header.SINGLE_FILE
-    indexes = sorted(folder.glob(header.INDEX)) or sorted(folder.glob("*.safetensors.index.json"))
+    indexes = children_of(folder, header.INDEX) or children_of(folder, "*.safetensors.index.json")
     if len(indexes) == 1:
         index = documents.decode_edited(indexes[0].read_bytes(), header.Index, indexes[0], CorruptCheckpointError)
         paths = [inside(folder, name) for name in sorted(set(index.weight_map.values()))]
@@ -54,7 +53,7 @@ def _data_files(folder: Path) -> tuple[list[Path], dict[str, str]]:
             )
     if single.exists():
         return [single], {}
-    paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    paths = [path for path in children_of(folder, "*.safetensors") if not path.name.startswith(".")]
     if any(_SHARD_NAME.fullmatch(path.name) for path in paths) and not indexes:
         raise CorruptCheckpointError(f"{folder} holds shards but no {header.INDEX}: its save or copy did not finish.")
     if len(paths) != 1:

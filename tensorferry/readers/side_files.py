@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from tensorferry.errors import CorruptCheckpointError
 from tensorferry.serializer.manifest import checksum
-from tensorferry.storage.local import File, inside
+from tensorferry.storage.paths import AnyPath, inside, open_file, relative_name
 
 CONFIG_PATTERNS = (
     "config.json",
@@ -39,12 +38,12 @@ HUGGINGFACE_PATTERNS = (
 
 
 class SideFiles(Mapping[str, bytes]):
-    def __init__(self, folder: Path, checksums: Mapping[str, int | None]) -> None:
+    def __init__(self, folder: AnyPath, checksums: Mapping[str, int | None]) -> None:
         self._folder, self._checksums = folder, checksums
 
     def __getitem__(self, name: str) -> bytes:
         expected = self._checksums[name]
-        data = File(path := inside(self._folder, name)).read()
+        data = open_file(path := inside(self._folder, name)).read()
         if expected is not None and checksum(data) != expected:
             raise CorruptCheckpointError(f"{path} does not match its checksum: it is damaged or was edited.")
         return data
@@ -59,12 +58,12 @@ class SideFiles(Mapping[str, bytes]):
         return len(self._checksums)
 
 
-def huggingface_names(folder: Path) -> list[str]:
+def huggingface_names(folder: AnyPath) -> list[str]:
     paths = {path for pattern in HUGGINGFACE_PATTERNS for path in folder.glob(pattern) if not path.is_dir()}
-    return sorted(path.relative_to(folder).as_posix() for path in paths if not path.name.startswith("."))
+    return sorted(relative_name(path, folder) for path in paths if not path.name.startswith("."))
 
 
-def huggingface_files(folder: Path) -> SideFiles:
+def huggingface_files(folder: AnyPath) -> SideFiles:
     return SideFiles(folder, dict.fromkeys(huggingface_names(folder)))
 
 

@@ -1,12 +1,11 @@
 """What a step holds beside the item that is read: JSON items, assets, and items of other arrays."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from tensorferry.readers import locate
 from tensorferry.serializer.manifest import COMMIT_MARKER
 from tensorferry.serializer.orbax_index import STEP_METADATA
-from tensorferry.storage.local import File
+from tensorferry.storage.paths import AnyPath, File, files_under, open_file, relative_name
 
 MARKERS = (COMMIT_MARKER, STEP_METADATA, "orbax.checkpoint")
 
@@ -23,7 +22,7 @@ class Beside:
     """The names of everything else."""
 
 
-def beside(item: Path) -> Beside:
+def beside(item: AnyPath) -> Beside:
     """A folder that merely holds one checkpoint may be anybody's, so only well-known things are taken from it."""
     step, found = item.parent, Beside()
     children = {child.name: child for child in step.iterdir()}
@@ -34,17 +33,17 @@ def beside(item: Path) -> Beside:
         is_wanted = is_step or name in _RELEASED or (child / _JSON_ITEM_FILE).is_file()
         if is_wanted and (paths := _plain_files(child)) is not None:
             if paths:
-                found.files[name] = {path.relative_to(step).as_posix(): File(path) for path in paths}
+                found.files[name] = {relative_name(path, step): open_file(path) for path in paths}
         else:
             found.others.append(name)
     return found
 
 
-def _plain_files(entry: Path) -> list[Path] | None:
+def _plain_files(entry: AnyPath) -> list[AnyPath] | None:
     """None for an item of arrays, or an unfinished one."""
     if entry.is_file():
         return [entry]
     if locate.format_of(entry) or not locate.is_finished(entry):
         return None
-    paths = [path for path in entry.glob("**/*") if path.name != COMMIT_MARKER and path.is_file()]
+    paths = [path for path in files_under(entry).values() if path.name != COMMIT_MARKER]
     return None if any(path.name.endswith(_ARRAY_FILES) for path in paths) else sorted(paths, key=str)

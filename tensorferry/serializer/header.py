@@ -9,7 +9,7 @@ from tensorferry import documents
 from tensorferry.boxes import Box, Shape
 from tensorferry.dtypes import TO_SAFETENSORS
 from tensorferry.errors import CorruptCheckpointError, MappingError
-from tensorferry.storage.local import File
+from tensorferry.storage.paths import File
 from tensorferry.tensor import Tensor
 
 INDEX = "model.safetensors.index.json"

@@ -22,14 +22,17 @@ from tensorferry.dtypes import NDArray
 from tensorferry.errors import RequestError, StorageError
 from tensorferry.parallel import Job
 from tensorferry.storage import local
+from tensorferry.storage.paths import AnyPath
 from tensorferry.tensor import Need, Stored
 from tensorferry.units import format_size
 
 _DISK_BACKED_TMP = Path("/var/tmp")
 
 
-def choose_folder(requested: Path | None, destination: Path, scratch_bytes: int, write_bytes: int) -> Path:
+def choose_folder(requested: Path | None, destination: AnyPath, scratch_bytes: int, write_bytes: int) -> Path:
     """A folder on a disk with room for `scratch_bytes`. By default it is beside the destination."""
+    if not isinstance(destination, Path):
+        destination, write_bytes = Path(tempfile.gettempdir(), "scratch"), 0
     beside = local.existing_parent(destination.parent)
     folder = requested or (_DISK_BACKED_TMP if local.is_in_memory(beside) else beside)
     if local.is_in_memory(folder):

@@ -9,7 +9,7 @@ from tensorferry.machine import worker_count
 from tensorferry.serializer import data_files, description, grouping, orbax_index
 from tensorferry.serializer.description import Written
 from tensorferry.serializer.grouping import Plan
-from tensorferry.storage import local
+from tensorferry.storage.paths import AnyPath, create_files
 from tensorferry.tensor import Tensor
 from tensorferry.types import Progress
 from tensorferry.units import MiB
@@ -27,13 +27,13 @@ class Output(ABC):
     """None for a plain safetensors folder, which has no Orbax index."""
     write_bytes: int
 
-    def write(self, folder: Path, scratch_folder: Path | None = None, progress: Progress | None = None) -> None:
+    def write(self, folder: AnyPath, scratch_folder: Path | None = None, progress: Progress | None = None) -> None:
         """Fill the empty `folder`. Only the commit makes all of it durable."""
         written = self._write_data(folder, scratch_folder, progress)
-        local.create_files(folder, description.files(self.checkpoint, self.orbax_names, written))
+        create_files(folder, description.files(self.checkpoint, self.orbax_names, written))
 
     @abstractmethod
-    def _write_data(self, folder: Path, scratch_folder: Path | None, progress: Progress | None) -> Written: ...
+    def _write_data(self, folder: AnyPath, scratch_folder: Path | None, progress: Progress | None) -> Written: ...
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,10 @@ class SoleOutput(Output):
     plan: Plan
     file_names: list[str]
 
-    def _write_data(self, folder: Path, scratch_folder: Path | None, progress: Progress | None) -> Written:
-        return Written.of(self.plan, *data_files.write(self.plan, folder, self.file_names, scratch_folder, progress))
+    def _write_data(self, folder: AnyPath, scratch_folder: Path | None, progress: Progress | None) -> Written:
+        content = data_files.content_of(self.checkpoint)
+        written = data_files.write(self.plan, folder, self.file_names, scratch_folder, progress, content=content)
+        return Written.of(self.plan, *written)
 
 
 def prepare(

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tensorferry.checkpoint import Checkpoint
@@ -22,6 +21,7 @@ from tensorferry.stages import carrying, requests
 from tensorferry.stages.requests import ConvertRequest
 from tensorferry.stages.transfer import transfer
 from tensorferry.storage import hub
+from tensorferry.storage.paths import source_path
 from tensorferry.types import PathLike, Progress, Result
 from tensorferry.units import parse_size
 
@@ -106,7 +106,7 @@ def run(request: ConvertRequest, progress: Progress | None = None) -> Result:
             recipe=recipe,
             provenance=provenance,
             max_file_bytes=max_file_bytes,
-            base_path=Path(base.origin) if base and base_is_local else None,
+            base_path=source_path(base.origin) if base and base_is_local else None,
             dry_run=request.dry_run,
             progress=progress,
         )

@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from tensorferry.errors import DestinationError, TensorferryError, listing
 from tensorferry.readers import formats, locate, native, step_files
 from tensorferry.readers.side_files import CONFIG_PATTERNS
 from tensorferry.serializer import manifest, ocdbt, orbax_index
+from tensorferry.storage.paths import AnyPath, children_of, relative_name
 
 _MARKERS = (*step_files.MARKERS, ".DS_Store")
 _DATA_PATTERNS = (
@@ -34,18 +34,18 @@ def is_reserved(name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def is_occupied(path: Path) -> bool:
+def is_occupied(path: AnyPath) -> bool:
     return path.exists() and (not path.is_dir() or any(path.iterdir()))
 
 
-def require_writable(path: Path, inner: tuple[int, str] | None = None, *, overwrite: bool) -> None:
+def require_writable(path: AnyPath, inner: tuple[int, str] | None = None, *, overwrite: bool) -> None:
     """Raise unless `path` is free or may be replaced. `inner` is the step and item that will be written under it."""
     if not is_occupied(path):
         return
     if not path.is_dir():
         raise DestinationError(f"{path} already exists and is a file. A checkpoint is a folder: choose another path.")
     if foreign := _foreign(path, inner):
-        names = listing([each.relative_to(path).as_posix() for each in foreign])
+        names = listing([relative_name(each, path) for each in foreign])
         raise DestinationError(
             f"{path} already exists and holds {names}. Overwrite replaces only a single checkpoint with nothing else "
             "in its folder. Move those away, or choose another destination."
@@ -54,14 +54,14 @@ def require_writable(path: Path, inner: tuple[int, str] | None = None, *, overwr
         raise DestinationError(f"{path} already exists and holds a checkpoint. Use overwrite to replace it.")
 
 
-def is_step(path: Path) -> bool:
+def is_step(path: AnyPath) -> bool:
     """Whether `path` is one checkpoint made of items. A folder that merely holds several checkpoints is not."""
     return (path / orbax_index.STEP_METADATA).exists() and not locate.format_of(path)
 
 
-def _foreign(folder: Path, inner: tuple[int, str] | None) -> list[Path]:
+def _foreign(folder: AnyPath, inner: tuple[int, str] | None) -> list[AnyPath]:
     """What `folder` holds apart from the one checkpoint that this write stands in for."""
-    children = [child for child in sorted(folder.iterdir()) if child.name not in _MARKERS]
+    children = [child for child in children_of(folder) if child.name not in _MARKERS]
     if locate.format_of(folder):
         patterns = (*_FOLDER_PATTERNS, *(_ORBAX_PATTERNS if formats.has_orbax_index(folder) else ()))
         ours = {name.partition("/")[0] for name in _manifest_field(folder, "side_files")}
@@ -78,7 +78,7 @@ def _foreign(folder: Path, inner: tuple[int, str] | None) -> list[Path]:
     return children
 
 
-def _manifest_field(folder: Path, name: str) -> list[str]:
+def _manifest_field(folder: AnyPath, name: str) -> list[str]:
     with suppress(TensorferryError):
         return list(getattr(native.read_manifest(folder)[0], name))
     return []

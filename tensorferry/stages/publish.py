@@ -7,24 +7,28 @@ from typing import Any
 
 from tensorferry.errors import DestinationError, TensorferryError
 from tensorferry.readers import locate, native
-from tensorferry.serializer.manifest import COMMIT_MARKER
+from tensorferry.serializer.manifest import COMMIT_MARKER, MANIFEST
 from tensorferry.serializer.orbax_index import STEP_METADATA, step_metadata
 from tensorferry.serializer.writer import Output
 from tensorferry.stages.occupancy import is_occupied, is_step, require_writable
 from tensorferry.storage import local
 from tensorferry.storage.commit import transaction
+from tensorferry.storage.gcs.path import GcsPath
+from tensorferry.storage.paths import AnyPath, afresh, create_files
 from tensorferry.types import Progress
+
+MARKER_TEXT = b"Committed by Tensorferry.\n"
 
 
 def publish(
     output: Output,
-    destination: Path,
+    destination: AnyPath,
     *,
     inner: tuple[int, str] | None = None,
     overwrite: bool,
-    already_done: Callable[[Path], bool] = lambda _: False,
+    already_done: Callable[[AnyPath], bool] = lambda _: False,
     before_writing: Callable[[], None] = lambda: None,
-    check: Callable[[Path], None] | None = None,
+    check: Callable[[AnyPath], None] | None = None,
     scratch: Path | None = None,
     progress: Progress | None = None,
 ) -> bool:
@@ -35,43 +39,44 @@ def publish(
     """
     relative = Path(*map(str, inner or ()))
     with transaction(destination) as current:
-        if replace := is_occupied(destination):
+        if is_occupied(destination := current.destination):
             if already_done(destination / relative):
                 return False
             require_writable(destination, inner, overwrite=overwrite)
         before_writing()
-        built = current.staging / relative
-        _build(output, built, scratch, progress)
-        step_folder, item = (built.parent, inner[1]) if inner else (built, None)
+        staging = current.begin(destination, destination / relative / MANIFEST)
+        _build(output, staging / relative, scratch, progress)
+        files = {(folder / COMMIT_MARKER).as_posix(): MARKER_TEXT for folder in (relative, relative.parent)}
         if output.orbax_names is not None:
-            _describe_step(output, step_folder, item)
-        _mark(built)
-        if inner:
-            _mark(step_folder)
+            described = step_metadata(inner[1] if inner else None, output.checkpoint.metadata)
+            files[(relative.parent / STEP_METADATA).as_posix()] = described
+        create_files(staging, files)
         if check:
-            check(built)
-        current.publish(current.staging, destination, replace=replace)
+            check(afresh(staging / relative))
+        current.commit()
     return True
 
 
-def publish_item(output: Output, step_folder: Path, item: str, *, overwrite: bool, progress: Progress | None) -> None:
+def publish_item(
+    output: Output, step_folder: AnyPath, item: str, *, overwrite: bool, progress: Progress | None
+) -> None:
     """Make `item` of a step the checkpoint, and leave the step's other items as they are."""
     with transaction(step_folder) as current:
+        step_folder = current.destination
         target = item_target(step_folder, item, overwrite=overwrite)
-        adding, replace = target != step_folder, is_occupied(target)
-        built = current.staging / item
-        _build(output, built, None, progress)
-        _mark(built)
-        _describe_step(output, current.staging, item, _kept_metadata(step_folder, item) if adding else None)
-        if adding:
-            current.publish(built, target, replace=replace)
-            current.replace_file(STEP_METADATA)
-        else:
-            _mark(current.staging)
-            current.publish(current.staging, target, replace=replace)
+        files = {f"{item}/{COMMIT_MARKER}": MARKER_TEXT}
+        if target == step_folder:
+            files[COMMIT_MARKER] = MARKER_TEXT
+        if isinstance(step_folder, GcsPath) and not is_occupied(step_folder):
+            target = step_folder / item  # no lock keeps out the writer of another item, and none is needed
+        staging = current.begin(target, step_folder / item / MANIFEST)
+        _build(output, staging / item, None, progress)
+        earlier = None if target == step_folder else _kept_metadata(afresh(step_folder), item)
+        create_files(staging, files | {STEP_METADATA: step_metadata(item, output.checkpoint.metadata, earlier)})
+        current.commit()
 
 
-def item_target(step_folder: Path, item: str, *, overwrite: bool) -> Path:
+def item_target(step_folder: AnyPath, item: str, *, overwrite: bool) -> AnyPath:
     """The folder that saving `item` would publish: the item if its step exists, else the step. Raises if it may not."""
     if locate.format_of(step_folder.parent) or is_step(step_folder.parent):
         raise DestinationError(f"{step_folder.parent} is itself a checkpoint, so it cannot hold steps.")
@@ -82,7 +87,7 @@ def item_target(step_folder: Path, item: str, *, overwrite: bool) -> Path:
     return target
 
 
-def _kept_metadata(step_folder: Path, item: str) -> dict[str, Any]:
+def _kept_metadata(step_folder: AnyPath, item: str) -> dict[str, Any]:
     """The step's metadata, less what came with the item that is being replaced."""
     document = locate.step_metadata(step_folder)
     custom = dict(document.get("custom_metadata") or {}) if set(locate.items(step_folder)) - {item} else {}
@@ -92,15 +97,8 @@ def _kept_metadata(step_folder: Path, item: str) -> dict[str, Any]:
     return document | {"custom_metadata": custom}
 
 
-def _build(output: Output, folder: Path, scratch: Path | None, progress: Progress | None) -> None:
-    local.require_space(folder, output.write_bytes, "the checkpoint")
-    folder.mkdir(parents=True, exist_ok=True)
+def _build(output: Output, folder: AnyPath, scratch: Path | None, progress: Progress | None) -> None:
+    if isinstance(folder, Path):
+        local.require_space(folder, output.write_bytes, "the checkpoint")
+        folder.mkdir(parents=True, exist_ok=True)
     output.write(folder, scratch, progress)
-
-
-def _describe_step(output: Output, folder: Path, item: str | None, earlier: dict[str, Any] | None = None) -> None:
-    local.create(folder / STEP_METADATA, step_metadata(item, output.checkpoint.metadata, earlier))
-
-
-def _mark(folder: Path) -> None:
-    local.create(folder / COMMIT_MARKER, b"Committed by Tensorferry.\n")

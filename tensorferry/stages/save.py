@@ -4,7 +4,6 @@ import hashlib
 import json
 import operator
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,7 +18,8 @@ from tensorferry.stages import functions
 from tensorferry.stages.occupancy import require_writable
 from tensorferry.stages.publish import item_target, publish, publish_item
 from tensorferry.stages.requests import SaveRequest
-from tensorferry.storage.local import destination_path
+from tensorferry.storage.commit import recovered
+from tensorferry.storage.paths import AnyPath, destination_path
 from tensorferry.types import PathLike, Progress, Result
 
 
@@ -43,6 +43,7 @@ def run(request: SaveRequest, progress: Progress | None = None) -> Result:
     """Call the request's function and save what it returns. A bad destination is refused before the call."""
     target, metadata = _target(request.destination, request.step, request.item), _json_object(request.metadata)
     with storage_errors():
+        target = recovered(target) if request.step is None else recovered(target.parent) / target.name
         if done := _saved_by_earlier_try(target, request):
             return done
         if request.step is not None:
@@ -57,7 +58,7 @@ def run(request: SaveRequest, progress: Progress | None = None) -> Result:
 
 
 def _save(
-    target: Path,
+    target: AnyPath,
     tree: Any,
     step: int | None,
     metadata: dict[str, Any],
@@ -77,13 +78,13 @@ def _save(
     return result
 
 
-def _result(target: Path, step: int | None, checkpoint: Checkpoint) -> Result:
+def _result(target: AnyPath, step: int | None, checkpoint: Checkpoint) -> Result:
     sizes = [leaf.tensor.nbytes for leaf in checkpoint.arrays().values()]
     where = {"step": None, "item": None} if step is None else {"step": int(target.parent.name), "item": target.name}
     return {"uri": str(target), **where, "tensors": len(sizes), "bytes": sum(sizes), "skipped": False}
 
 
-def _target(path: PathLike, step: int | None, item: str) -> Path:
+def _target(path: PathLike, step: int | None, item: str) -> AnyPath:
     root = destination_path(path)
     if step is None:
         if item != "default":
@@ -112,7 +113,7 @@ def _json_object(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         raise RequestError(f"metadata must be a JSON object: {error}.") from None
 
 
-def _saved_by_earlier_try(target: Path, request: SaveRequest) -> Result | None:
+def _saved_by_earlier_try(target: AnyPath, request: SaveRequest) -> Result | None:
     try:
         existing = native.read(target)
     except TensorferryError:

@@ -25,7 +25,8 @@ from tensorferry.stages.budget import working_budget
 from tensorferry.stages.occupancy import require_writable
 from tensorferry.stages.publish import publish
 from tensorferry.stages.requests import ConvertRequest, ExportRequest
-from tensorferry.storage.local import destination_path, local_path
+from tensorferry.storage.local import local_path
+from tensorferry.storage.paths import AnyPath, destination_path, is_within
 from tensorferry.tensor import sources
 from tensorferry.types import Progress, Result
 
@@ -38,17 +39,17 @@ def transfer(
     recipe: object,
     provenance: dict[str, Any],
     max_file_bytes: int | None = None,
-    base_path: Path | None = None,
+    base_path: AnyPath | None = None,
     dry_run: bool = False,
-    check: Callable[[Path], None] | None = None,
+    check: Callable[[AnyPath], None] | None = None,
     progress: Progress | None = None,
 ) -> Result:
     """`inputs` starts with the source. `recipe` is everything else, as JSON, that decides the tensors' values."""
     started, source = time.monotonic(), inputs[0]
     destination = destination_path(request.destination)
     for each in inputs:
-        _require_apart(Path(each.uri).resolve(), destination)
-    if base_path and base_path.resolve().is_relative_to(destination):
+        _require_apart(destination_path(each.uri), destination)
+    if base_path and is_within(base_path.resolve(), destination):
         raise DestinationError(f"The destination {destination} holds the base. Choose a separate folder.")
     digest = xxh3_128(msgspec.json.encode([tensorferry.__version__, recipe, max_file_bytes]))
     provenance = provenance | {
@@ -98,12 +99,14 @@ def transfer(
     return result | {"skipped": not written, "seconds": round(time.monotonic() - started, 3)}
 
 
-def _require_apart(source: Path, destination: Path) -> None:
-    if destination.is_relative_to(source) or source.is_relative_to(destination):
+def _require_apart(source: AnyPath, destination: AnyPath) -> None:
+    if is_within(destination, source) or is_within(source, destination):
         raise DestinationError(f"The destination {destination} overlaps the source {source}. Choose a separate folder.")
 
 
-def _holds(wanted: Checkpoint, budget_bytes: int, scratch_folder: Path | None, folder: Path, *, compare: bool) -> bool:
+def _holds(
+    wanted: Checkpoint, budget_bytes: int, scratch_folder: Path | None, folder: AnyPath, *, compare: bool
+) -> bool:
     """Whether `folder` is already this conversion's result, undamaged.
 
     A source that was only copied or touched has another stamp. `compare` then decides by the values.
@@ -161,7 +164,7 @@ def _describe(output: SoleOutput, inputs: list[Checkpoint], process_bytes: int) 
     }
 
 
-def _obstacle(destination: Path, translation: Translation, request: ConvertRequest | ExportRequest) -> str | None:
+def _obstacle(destination: AnyPath, translation: Translation, request: ConvertRequest | ExportRequest) -> str | None:
     try:
         require_writable(destination, translation.inner, overwrite=request.overwrite)
     except DestinationError as error:

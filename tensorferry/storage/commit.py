@@ -1,8 +1,8 @@
 """All-or-nothing publication of a folder.
 
-A write builds in a hidden sibling of its destination, syncs it, and renames it. To replace a folder it exchanges the
-two, so that the destination is never absent. A lock file keeps other writers out, and lets the holder clear away what
-a killed writer left.
+On a file system, a write builds in a hidden sibling of its destination, syncs it, and renames it. To replace a folder
+it exchanges the two, so that the destination is never absent. A lock file keeps other writers out, and lets the holder
+clear away what a killed writer left. `gcs.commit` does the same job in a bucket.
 """
 
 import ctypes
@@ -13,13 +13,17 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any, Protocol
 
 import xxhash
 
 from tensorferry.errors import DestinationError, StorageError
 from tensorferry.storage import local
+from tensorferry.storage.gcs import commit as gcs_commit
+from tensorferry.storage.gcs.path import GcsPath
+from tensorferry.storage.paths import AnyPath
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -28,14 +32,51 @@ _RENAME_EXCHANGE = 2  # macOS gives RENAME_SWAP the same value
 _SYNC_THREADS = 16  # concurrent fsyncs share one journal commit
 
 
-class Transaction:
-    """The right to write `destination`, and a folder to build it in."""
+class Transaction(Protocol):
+    """The right to write `destination`."""
 
+    @property
+    def destination(self) -> AnyPath:
+        """The path through which to see what is there."""
+
+    def begin(self, target: Any, commit_file: Any) -> AnyPath:
+        """Set out to replace `target`, which is the destination or a folder in it.
+
+        Returns a staging folder in which to mirror the destination. Files that are put at its top replace their
+        namesakes too. In a bucket, the write takes effect at the moment that `commit_file` appears.
+        """
+
+    def commit(self) -> None: ...
+
+
+def transaction(destination: AnyPath) -> AbstractContextManager[Transaction]:
+    return gcs_commit.transaction(destination) if isinstance(destination, GcsPath) else _transaction(destination)
+
+
+def recovered(destination: AnyPath) -> AnyPath:
+    """`destination`, with any commit finished that a killed writer left half done."""
+    return gcs_commit.settled(destination) if isinstance(destination, GcsPath) else destination
+
+
+class _LocalTransaction:
     def __init__(self, destination: Path) -> None:
         self.destination = destination
         self.staging = _sibling(destination, f"new-{secrets.token_hex(6)}-tmp")
 
-    def publish(self, built: Path, target: Path, *, replace: bool) -> None:
+    def begin(self, target: Path, commit_file: Path) -> Path:
+        self._target, self._replace = target, target.exists() and any(target.iterdir())
+        return self.staging
+
+    def commit(self) -> None:
+        built = self.staging / self._target.relative_to(self.destination)
+        self._publish(built, self._target, replace=self._replace)
+        for path in () if built == self.staging else sorted(self.staging.iterdir()):
+            if path != built:  # that is now the folder that was replaced
+                local.sync(path)
+                path.replace(self.destination / path.name)
+                local.sync(self.destination)
+
+    def _publish(self, built: Path, target: Path, *, replace: bool) -> None:
         """Sync `built`, which is the staging folder or one inside it, and make it appear at `target`."""
         paths = [path for root, _, names in os.walk(built) for path in (Path(root), *(Path(root, n) for n in names))]
         with ThreadPoolExecutor(_SYNC_THREADS) as pool:
@@ -51,21 +92,15 @@ class Transaction:
             built.rename(target)
         local.sync(target.parent)
 
-    def replace_file(self, name: str) -> None:
-        """Move one file from the staging folder into the destination."""
-        local.sync(self.staging / name)
-        (self.staging / name).replace(self.destination / name)
-        local.sync(self.destination)
-
 
 @contextmanager
-def transaction(destination: Path) -> Iterator[Transaction]:
+def _transaction(destination: Path) -> Iterator[Transaction]:
     if os.path.ismount(destination):
         raise DestinationError(f"{destination} is a mount point, which cannot be renamed. Name a folder inside it.")
-    _make_durable_folders(destination.parent)
+    local.make_durable_folders(destination.parent)
     with _locked(destination):
         _clear_leftovers(destination)
-        current = Transaction(destination)
+        current = _LocalTransaction(destination)
         current.staging.mkdir()
         try:
             yield current
@@ -76,13 +111,6 @@ def transaction(destination: Path) -> Iterator[Transaction]:
 def _sibling(destination: Path, role: str) -> Path:
     # The name is hashed so that it has a fixed length, and so that no reader finds a step number in it.
     return destination.with_name(f".tensorferry-{xxhash.xxh3_64_hexdigest(os.fsencode(destination.name))}-{role}")
-
-
-def _make_durable_folders(folder: Path) -> None:
-    existing = local.existing_parent(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    for parent in folder.parents[: len(folder.parts) - len(existing.parts)]:
-        local.sync(parent)
 
 
 @contextmanager

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensorferry.errors import RequestError, SourceNotFoundError, StorageError
-from tensorferry.storage.local import local_path
+from tensorferry.storage.paths import AnyPath, source_path
 
 _URI = re.compile(r"hf://(?P<repo>[\w.-]+(?:/[\w.-]+)?)/?(?:@(?P<revision>\S+?))?/?", re.IGNORECASE)
 
 
-def fetch(uri: str, patterns: Sequence[str]) -> tuple[Path, str]:
-    """A local path for `uri`, and the name to record for it. A Hub model is recorded with its commit.
+def fetch(uri: str, patterns: Sequence[str]) -> tuple[AnyPath, str]:
+    """A path for `uri`, and the name to record for it. A Hub model is recorded with its commit.
 
     Only top-level files that match `patterns` are downloaded. The token is the Hub client's usual one: `HF_TOKEN`.
     """
     if not uri.strip().lower().startswith("hf://"):
-        path = local_path(uri)
+        path = source_path(uri)
         return path, str(path)
     match = _URI.fullmatch(uri.strip())
     if not match:

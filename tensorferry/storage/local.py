@@ -6,7 +6,7 @@ No descriptor outlives a call, so a checkpoint may have any number of files.
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -26,15 +26,10 @@ def local_path(path: PathLike) -> Path:
     if text.startswith("file://"):
         text = unquote(urlsplit(text).path)
     elif re.match(r"[a-zA-Z][a-zA-Z0-9]+://|(gs|s3|hf):/", text):  # pathlib folds the second slash
-        raise RequestError(f"{text} is not a local path. Only local and mounted file systems are supported here.")
+        raise RequestError(f"{text} is not a local path. A checkpoint may be local, mounted or at gs://bucket/path.")
     if not text.strip() or "\0" in text:
         raise RequestError(f"{text!r} is not a path.")
     return Path(os.path.abspath(os.path.expanduser(text)))
-
-
-def destination_path(path: PathLike) -> Path:
-    """Links are followed, since a commit renames the folder itself."""
-    return local_path(path).resolve()
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -135,15 +130,6 @@ def create(path: Path, data: bytes, size: int | None = None) -> None:
             os.ftruncate(descriptor, size)
 
 
-def create_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Subfolders are made as needed, but never `folder`: if that has been removed, so has the data."""
-    for name, data in files.items():
-        path = inside(folder, name)
-        for parent in reversed(path.relative_to(folder).parents[:-1]):
-            (folder / parent).mkdir(exist_ok=True)
-        create(path, data)
-
-
 def write_range(path: Path, arrays: Sequence[NDArray], offset: int) -> None:
     with _descriptor(path, os.O_WRONLY) as descriptor:
         write_at(descriptor, arrays, offset)
@@ -159,6 +145,13 @@ def sync(path: Path, *, evict: bool = False) -> None:
 
 def existing_parent(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def make_durable_folders(folder: Path) -> None:
+    existing = existing_parent(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for parent in folder.parents[: len(folder.parts) - len(existing.parts)]:
+        sync(parent)
 
 
 def require_space(folder: Path, needed_bytes: int, purpose: str) -> None:

@@ -1,0 +1,1 @@
+"""Google Cloud Storage. Only `client` and `faults` import Google's libraries, and they are imported on first use."""

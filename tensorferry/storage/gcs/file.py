@@ -1,0 +1,121 @@
+"""Read one generation of an object: a large range as several requests at once, and tiny neighbours as one."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tensorferry.dtypes import NDArray, as_bytes
+from tensorferry.errors import CorruptCheckpointError, RequestError, StorageError
+from tensorferry.storage import network
+from tensorferry.storage.gcs.objects import AbsentError, Object
+from tensorferry.units import MiB
+
+if TYPE_CHECKING:
+    from tensorferry.storage.gcs.path import GcsPath
+
+RANGE_BYTES = 4 * MiB  # a connection takes several round trips' time to carry this
+BLOCK_BYTES = MiB // 2  # and less than one to carry this
+_CACHED_BLOCKS = 48
+
+
+class Blocks:
+    """The blocks that were used last. Threads that want the same one share a request."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._blocks: OrderedDict[object, Future[bytearray]] = OrderedDict()
+
+    def get(self, key: object, start: Callable[[], Future[bytearray]]) -> bytearray:
+        with self._lock:
+            block = self._blocks.pop(key, None)
+            self._blocks[key] = block = start() if block is None or (block.done() and block.exception()) else block
+            if len(self._blocks) > _CACHED_BLOCKS:
+                self._blocks.popitem(last=False)
+        return block.result()
+
+
+class GcsFile:
+    """A file to read. Reading fails once the generation that was listed is gone."""
+
+    def __init__(self, path: "GcsPath", source: Object, blocks: Blocks) -> None:
+        if source.is_gzipped:
+            raise RequestError(
+                f"{path} is stored with Content-Encoding: gzip, so it cannot be read in ranges. "
+                "Upload it again without compression."
+            )
+        self.path, self.source, self._bucket, self._blocks = path, source, path.bucket, blocks
+        self.size, self.stamp = source.size, (source.generation, source.size, source.crc32c)
+
+    def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        length = self.size - offset if length is None else length
+        self._require_range(offset, length)
+        self._fill([memoryview(data := bytearray(length))], offset)
+        return bytes(data)
+
+    def read_into(self, arrays: Sequence[NDArray], offset: int) -> None:
+        """Fill C-contiguous arrays with consecutive bytes."""
+        self._require_range(offset, sum(array.nbytes for array in arrays))
+        self._fill([as_bytes(array).data for array in arrays], offset)
+
+    def _require_range(self, offset: int, length: int) -> None:
+        if not 0 <= length <= self.size - offset:
+            raise CorruptCheckpointError(f"{self.path} is truncated: it ends at byte {self.size}.")
+
+    def _fill(self, buffers: Sequence[memoryview], offset: int) -> None:
+        network.announce()
+        length = sum(map(len, buffers))
+        if length <= BLOCK_BYTES // 8:
+            for buffer in buffers:
+                self._copy_from_blocks(buffer, offset)
+                offset += len(buffer)
+        elif length <= RANGE_BYTES:
+            self._request(offset, buffers)
+        else:
+            requests = [self._bucket.readers.submit(self._request, *each) for each in _ranges(buffers, offset)]
+            try:
+                for request in requests:
+                    request.result()
+            finally:
+                wait([request for request in requests if not request.cancel()])
+
+    def start(self, offset: int, length: int) -> Future[bytearray]:
+        """Begin one request."""
+
+        def fetch() -> bytearray:
+            self._request(offset, [memoryview(data := bytearray(length))])
+            return data
+
+        return self._bucket.readers.submit(fetch)
+
+    def _copy_from_blocks(self, buffer: memoryview, offset: int) -> None:
+        while buffer:
+            first = offset - offset % BLOCK_BYTES
+            start = partial(self.start, first, min(BLOCK_BYTES, self.source.size - first))
+            found = memoryview(self._blocks.get((self.source, first), start))[offset - first :][: len(buffer)]
+            buffer[: len(found)] = found
+            buffer, offset = buffer[len(found) :], offset + len(found)
+
+    def _request(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        try:
+            self._bucket.read(self.source, offset, buffers)
+        except AbsentError:
+            raise StorageError(
+                f"{self.path} was deleted or replaced while it was being read. "
+                "If a trainer removes its old steps, have it keep more of them, or read a later one."
+            ) from None
+
+
+def _ranges(buffers: Sequence[memoryview], offset: int) -> Iterator[tuple[int, list[memoryview]]]:
+    pieces, room = [], RANGE_BYTES
+    for buffer in buffers:
+        while buffer:
+            pieces.append(buffer[:room])
+            buffer, room = buffer[room:], room - len(pieces[-1])
+            if not room:
+                yield offset, pieces
+                pieces, room, offset = [], RANGE_BYTES, offset + RANGE_BYTES
+    if pieces:
+        yield offset, pieces
