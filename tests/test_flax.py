@@ -14,6 +14,7 @@ from orbax.checkpoint import msgpack_utils
 import tensorferry
 from tensorferry import CorruptCheckpointError, SourceNotFoundError, TensorferryError
 from tensorferry.dtypes import BY_NAME
+from tensorferry.readers import msgpack_tree
 from tensorferry.storage.local import File
 from tests.support import assert_same_tensors, flatten, read_orbax
 
