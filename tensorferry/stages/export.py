@@ -1,32 +1,57 @@
-"""Export a JAX function and a checkpoint as a StableHLO bundle. The weights are streamed, never loaded."""
+"""Export JAX functions and a checkpoint for serving, as a StableHLO bundle or a TensorFlow SavedModel."""
 
+import re
+import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import jax
 import msgspec
+from xxhash import xxh3_128
 
-from tensorferry.checkpoint import Array, Checkpoint
+import tensorferry
 from tensorferry.dtypes import parse_floating_dtype
-from tensorferry.errors import RequestError, TensorferryError, storage_errors
-from tensorferry.layouts.keep import cast_leaves
+from tensorferry.errors import RequestError, UsageError, storage_errors
 from tensorferry.layouts.translation import Translation
+from tensorferry.machine import memory_budget
 from tensorferry.readers import open_checkpoint
-from tensorferry.serving import bundle, signature, stablehlo
-from tensorferry.stages import functions, requests
+from tensorferry.serving import bundle, chain, description, placement, saved_model, signature, stablehlo
+from tensorferry.serving.chain import Chain, Definition
+from tensorferry.serving.description import Description, Interface
+from tensorferry.serving.extra import tensorflow
+from tensorferry.serving.validation import Subject, Validation
+from tensorferry.serving.weights import Weights
+from tensorferry.stages import requests, versions
 from tensorferry.stages.requests import ExportRequest
-from tensorferry.stages.transfer import transfer
+from tensorferry.stages.signatures import FIELDS, definitions
+from tensorferry.stages.transfer import _require_apart, transfer
+from tensorferry.storage import local
 from tensorferry.types import PathLike, Progress, Result
+
+_FORMATS = {"stablehlo": "stablehlo", "savedmodel": "saved_model"}
 
 
 def export(
     source: PathLike,
     destination: PathLike,
     *,
-    function: str | Callable[..., Any],
-    inputs: Sequence[Any],
+    function: str | Callable[..., Any] | None = None,
+    inputs: Any = None,
     arguments: Mapping[str, Any] | None = None,
-    platforms: Sequence[str] | None = None,
+    preprocessors: Any = None,
+    postprocessors: Any = None,
+    constraints: str | Sequence[str] | None = None,
+    examples: Any = None,
+    signatures: PathLike | Mapping[str, Mapping[str, Any]] | None = None,
+    format: str | None = None,
+    platforms: str | Sequence[str] | None = None,
+    mesh: Any = None,
+    shardings: Mapping[str, Any] | None = None,
+    version: int | None = None,
+    validate: bool = True,
+    atol: float | None = None,
     step: int | None = None,
     item: str | None = None,
     select: str | Sequence[str] | None = None,
@@ -36,47 +61,134 @@ def export(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> Result:
-    """Export `function(tree, *inputs, **arguments)`, where `tree` is what `load(source)` would return.
+    """Export `function(tree, *inputs, **arguments)` between its processors. `tree` is what `load(source)` would return.
 
     `function` is a callable or an import path. Each of `inputs` is text such as `"int32[batch, 128]"`, in which a name
-    is a symbolic size, or a `jax.ShapeDtypeStruct`, or a dict or list of those. See docs/export.md.
+    is a symbolic size, or a `jax.ShapeDtypeStruct`, or a dict or list of those. `format` is `stablehlo` or
+    `saved_model`. The export is run in a fresh process and compared with the function before it is published.
+    See docs/export.md.
     """
     fields = dict(locals())
     del fields["progress"]
-    fields["inputs"] = signature.describe(inputs)
-    if callable(function):
-        fields["function"] = getattr(function, "__qualname__", type(function).__qualname__)
-    return run(requests.build(ExportRequest, **fields), progress, function if callable(function) else None)
+    given = {name: fields.pop(name) for name in FIELDS}, fields.pop("signatures")
+    fields["mesh"] = getattr(mesh, "shape", mesh)
+    if isinstance(shardings, Mapping):
+        specs = {glob: getattr(each, "spec", each) for glob, each in shardings.items()}
+        fields["shardings"] = {glob: list(each) if isinstance(each, jax.P) else each for glob, each in specs.items()}
+    return _export(requests.build(ExportRequest, **fields), *given, progress)
 
 
-def run(request: ExportRequest, progress: Progress | None = None, function: Callable[..., Any] | None = None) -> Result:
+def run(request: ExportRequest, progress: Progress | None = None) -> Result:
+    return _export(request, {name: getattr(request, name) for name in FIELDS}, request.signatures, progress)
+
+
+def _export(request: ExportRequest, default: Mapping[str, Any], signatures: Any, progress: Progress | None) -> Result:
+    started = time.monotonic()
+    format = _FORMATS.get(re.sub(r"[\s_-]", "", request.format.lower()))
+    if format is None:
+        raise UsageError(f"format must be {' or '.join(_FORMATS.values())}, not {request.format!r}.")
+    if request.atol is not None and not request.atol >= 0:
+        raise UsageError(f"atol must be 0 or more, not {request.atol}.")
     dtype = None if request.dtype is None else parse_floating_dtype(request.dtype)
-    function = partial(function or functions.resolve(request.function), **request.arguments)
-    inputs = signature.parse(request.inputs)
+    memory_budget(request.memory)
+    here = [jax.export.default_export_platform(), *["cpu"] * (format == "saved_model")]
+    platforms = stablehlo.parse_platforms(request.platforms) or stablehlo.parse_platforms(here)
+    wanted = definitions(default, signatures)
     with storage_errors():
-        source = open_checkpoint(request.source, step=request.step, item=request.item)
-        leaves = cast_leaves(source.select(request.patterns), dtype).leaves
-        # The program runs on one device, wherever the weights were trained.
-        placeless = {
-            p: msgspec.structs.replace(v, sharding=None) if isinstance(v, Array) else v for p, v in leaves.items()
-        }
-        try:
-            exported = stablehlo.trace(function, Checkpoint(placeless), inputs, request.platforms)
-            description = bundle.describe(exported, request.function)
-            files = bundle.side_files(exported, description)
-        except TensorferryError:
-            raise
-        except Exception as error:
-            raise RequestError(
-                f"{request.function} cannot be exported on {request.inputs} with the weights in {source.uri}: "
-                f"{type(error).__name__}: {error}"
-            ) from error
-        result = transfer(
-            request,
-            [source],
-            Translation(Checkpoint(placeless, metadata=source.metadata, side_files=files)),
-            recipe=[request.patterns, str(dtype)],
-            provenance={"source": source.uri, "function": request.function},
-            progress=progress,
+        source = open_checkpoint(request.source, step=request.step, item=request.item).select(request.patterns)
+        axes = placement.parse_mesh(request.mesh, source)
+        _require_suits(format, request, wanted, axes)
+        weights = Weights(source, dtype, axes, request.shardings)
+        chains = [chain.prepare(definition, weights) for definition in wanted]
+        write = _write_bundle if format == "stablehlo" else _write_saved_model
+        result, described, validation = write(request, weights, chains, platforms, progress)
+    return result | {
+        "format": format,
+        "inputs": described.inputs,
+        "outputs": described.outputs,
+        "platforms": platforms,
+        "signatures": msgspec.to_builtins(described.signatures),
+        "validation": validation and validation.report,
+        "notes": validation.notes if validation else [],
+        "seconds": round(time.monotonic() - started, 3),
+    }
+
+
+def _require_suits(format: str, request: ExportRequest, wanted: list[Definition], axes: placement.Axes) -> None:
+    if format == "saved_model":
+        tensorflow()
+        if placement.device_count(axes) > 1:
+            raise RequestError(f"A SavedModel runs on one device, not on {axes}. Give each axis the size 1.")
+    elif request.version is not None:
+        raise UsageError("version numbers a SavedModel, so it needs format='saved_model'.")
+    elif names := [name for definition in wanted for name in definition.tensorflow_processors]:
+        raise RequestError(
+            f"{names[0]} is a TensorFlow processor, which StableHLO cannot hold. "
+            "Export a SavedModel, with format='saved_model'."
         )
-    return result | {"inputs": description.inputs, "outputs": description.outputs, "platforms": description.platforms}
+
+
+def _write_bundle(
+    request: ExportRequest, weights: Weights, chains: list[Chain], platforms: list[str], progress: Progress | None
+) -> tuple[Result, Description, Validation | None]:
+    """The weights are streamed into the bundle. Only validation loads them."""
+    source, programs, interfaces, subjects = weights.source, {}, {}, []
+    for each in chains:
+        name, [link] = each.definition.name, each.segments
+        programs[name] = stablehlo.lower(link, weights, platforms, each.definition.constraints)
+        texts = signature.describe([list(each.inputs), each.outputs])
+        interfaces[name] = Interface(each.definition.function_name, *texts)
+        subjects.append(Subject(each, [programs[name]]))
+    described = description.of(
+        interfaces, format="stablehlo", platforms=platforms, jax_version=jax.__version__, mesh=weights.axes
+    )
+    validation = Validation(subjects, weights, described, request.atol) if request.validate else None
+    result = transfer(
+        request,
+        [source],
+        Translation(replace(weights.checkpoint, side_files=bundle.side_files(programs, described))),
+        recipe=[request.patterns, str(weights.dtype)],
+        provenance={"source": source.uri, "function": described.function},
+        check=validation,
+        progress=progress,
+    )
+    if validation and result["skipped"]:  # it may have been written unchecked
+        validation(result["uri"])
+    return result, described, validation
+
+
+def _write_saved_model(
+    request: ExportRequest, weights: Weights, chains: list[Chain], platforms: list[str], progress: Progress | None
+) -> tuple[Result, Description, Validation | None]:
+    source, base = weights.source, local.destination_path(request.destination)
+    _require_apart(Path(source.uri).resolve(), base)
+    programs = [saved_model.Program(each, weights, platforms) for each in chains]
+    described = description.of(
+        {each.chain.definition.name: each.interface for each in programs},
+        format="saved_model",
+        platforms=platforms,
+        jax_version=jax.__version__,
+        tensorflow_version=tensorflow().__version__,
+    )
+    subjects = [Subject(each.chain, each.lowered, each.named_inputs, saved_model.named_outputs) for each in programs]
+    validation = Validation(subjects, weights, described, request.atol) if request.validate else None
+    content = [xxh3_128(part).hexdigest() for each in programs for part in each.content]
+    recipe = [tensorferry.__version__, source.stamp, request.patterns, str(weights.dtype), described, content]
+    size_bytes = sum(array.size * array.dtype.itemsize for array in weights.abstract)
+
+    def build(folder: Path) -> None:
+        saved_model.write(programs, weights, folder, progress)
+        local.create_files(folder, {f"{versions.EXTRAS}/{description.FILE}": described.encode()})
+
+    folder, written = versions.publish(
+        base,
+        request.version,
+        recipe=xxh3_128(msgspec.json.encode(recipe)).hexdigest(),
+        size_bytes=size_bytes,
+        overwrite=request.overwrite,
+        build=build,
+        check=validation or (lambda _: None),
+    )
+    result = {"uri": str(folder), "version": int(folder.name), "step": source.step, "item": None, "source": source.uri}
+    amounts: Result = {"tensors": len(weights.abstract), "bytes": size_bytes, "left_out": [], "skipped": not written}
+    return result | amounts, described, validation

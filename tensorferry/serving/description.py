@@ -1,0 +1,37 @@
+"""`export.json`: what an export takes and returns, and what made it."""
+
+from typing import Any
+
+import msgspec
+
+from tensorferry import documents
+
+FILE = "export.json"
+GRAPH = "saved_model.pb"
+DEFAULT = "serving_default"
+"""The signature that TF Serving calls when a request names none."""
+
+
+class Interface(msgspec.Struct):
+    function: str
+    inputs: Any
+    outputs: Any
+
+
+class Description(Interface, omit_defaults=True):
+    """As an interface, it is the first of its `signatures`."""
+
+    format: str
+    platforms: list[str]
+    jax_version: str
+    tensorflow_version: str | None = None
+    mesh: dict[str, int] = {}
+    signatures: dict[str, Interface] = {}
+
+    def encode(self) -> bytes:
+        return documents.pretty(msgspec.to_builtins(self))
+
+
+def of(signatures: dict[str, Interface], **fields: Any) -> Description:
+    first = next(iter(signatures.values()))
+    return Description(first.function, first.inputs, first.outputs, signatures=signatures, **fields)

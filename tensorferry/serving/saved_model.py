@@ -1,0 +1,167 @@
+"""A TensorFlow SavedModel: the JAX links go through jax2tf, and the weights are variables, outside the graph."""
+
+import importlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensorferry.checkpoint import TreePath
+from tensorferry.errors import RequestError, StorageError, TensorferryError
+from tensorferry.loaders import direct
+from tensorferry.serving import signature, stablehlo, tf_state
+from tensorferry.serving.chain import Chain, Link, with_paths
+from tensorferry.serving.description import Interface
+from tensorferry.serving.extra import tensorflow
+from tensorferry.serving.tf_processor import concrete_function, tensor_spec
+from tensorferry.serving.weights import Weights
+from tensorferry.types import Progress
+from tensorferry.units import MiB
+
+_WAVE_BYTES = 64 * MiB  # TensorFlow copies what it is given, so this much is held twice
+
+
+class Program:
+    """One signature, lowered and checked without the weights. TensorFlow's signatures take and return flat dicts."""
+
+    def __init__(self, chain: Chain, weights: Weights, platforms: Sequence[str]) -> None:
+        self.chain = chain
+        self.lowered: list[jax.export.Exported] = []
+        self.saved: list[Any] = []
+        """The processors' tables, assets and variables."""
+        self.content: list[bytes] = []
+        """Differs if what the signature computes from the weights may."""
+        self._steps = [self._step(link, weights, platforms) for link in chain.segments]
+        self.interface = Interface(
+            chain.definition.function_name,
+            signature.describe(self.named_inputs(chain.inputs)),
+            signature.describe(named_outputs(chain.segments[-1].outputs)),
+        )
+        if not self.interface.outputs:
+            raise RequestError(f"{chain.segments[-1].name} returns no array, and a SavedModel's signature needs one.")
+
+    def named_inputs(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        """An input is named after its key if it is in a dict, and otherwise after the first function's parameter."""
+        parameters = dict(enumerate(self.chain.segments[0].parameters))
+        return _flat(
+            (path if isinstance(value, dict) else (parameters.get(position, f"input_{position}"), *path), leaf)
+            for position, value in enumerate(inputs)
+            for path, leaf in with_paths(jax.tree.map(lambda leaf: leaf, value))  # in JAX's order
+        )
+
+    def concrete(self, variables: list[Any]) -> Any:
+        def serve(*tensors: Any) -> dict[str, Any]:
+            value = signature.structure(self.chain.inputs).unflatten(tensors)
+            for step in self._steps:
+                value = step(variables, *signature.arguments(value))
+            return named_outputs(value)
+
+        specs = [tensor_spec(array, name) for name, array in self.named_inputs(self.chain.inputs).items()]
+        return tensorflow().function(serve, autograph=False).get_concrete_function(*specs)
+
+    def _step(self, link: Link, weights: Weights, platforms: Sequence[str]) -> Callable[..., Any]:
+        if link.is_tensorflow:
+            concrete, _ = concrete_function(partial(link.function, ()), link.inputs)
+            self.saved += (owners := tf_state.owners(concrete, link.name))
+            self.content += tf_state.content(concrete, owners)
+            return link.function
+        constraints = signature.constraints_on(link.inputs, self.chain.definition.constraints)
+        exported = stablehlo.lower(link, weights, platforms, self.chain.definition.constraints, jax.tree.leaves)
+        _require_support(exported)
+        self.content.append(exported.mlir_module_serialized)
+        self.lowered.append(exported)
+        return partial(_call, link, exported, constraints)
+
+
+def _call(link: Link, exported: jax.export.Exported, constraints: list[str], variables: list[Any], *inputs: Any) -> Any:
+    from jax.experimental import jax2tf
+
+    arrays, structure = jax.tree.leaves(link.inputs), signature.structure(link.inputs)
+    converted = jax2tf.convert(
+        lambda weights, *flat: exported.call(tuple(weights), *structure.unflatten(flat)),
+        polymorphic_shapes=[None, *(", ".join(map(str, array.shape)) for array in arrays)],
+        polymorphic_constraints=constraints,
+        native_serialization_platforms=exported.platforms,
+        with_gradient=False,
+    )
+    tensors = [_narrowed(*pair, link.name) for pair in zip(jax.tree.leaves(inputs), arrays, strict=True)]
+    weights = variables if link.has_model else []
+    compiled = tensorflow().function(lambda *flat: converted(weights, *flat), jit_compile=True, autograph=False)
+    return signature.structure(link.outputs).unflatten(compiled(*tensors))
+
+
+def _narrowed(tensor: Any, array: jax.ShapeDtypeStruct, name: str) -> Any:
+    """Lookup tables give 64-bit integers, which jax2tf would wrap if they do not fit."""
+    tf, spec = tensorflow(), tensor_spec(array)
+    narrow = tf.ensure_shape(tf.cast(tensor, spec.dtype), spec.shape)
+    if tensor.dtype == spec.dtype or not spec.dtype.is_integer:
+        return narrow
+    fits = tf.reduce_all(tf.cast(narrow, tensor.dtype) == tensor)
+    with tf.control_dependencies([tf.Assert(fits, [f"An input of {name} does not fit in {spec.dtype.name}."])]):
+        return tf.identity(narrow)
+
+
+def _require_support(exported: jax.export.Exported) -> None:
+    tf = tensorflow()
+    newest = importlib.import_module("tensorflow.compiler.tf2xla.python.xla").call_module_maximum_supported_version()
+    if exported.calling_convention_version > newest:
+        raise RequestError(
+            f"JAX {jax.__version__} writes XlaCallModule version {exported.calling_convention_version}, and TensorFlow "
+            f"{tf.__version__} reads up to {newest}. Upgrade TensorFlow."
+        )
+
+
+def named_outputs(outputs: Any) -> dict[str, Any]:
+    """An output is named after its key or field, and otherwise `output_0` and so on."""
+    pairs = with_paths(signature.arguments(outputs) if jax.tree_util.all_leaves([outputs]) else outputs)
+    return _flat((path if path and isinstance(path[0], str) else ("output", *path), leaf) for path, leaf in pairs)
+
+
+def _flat(pairs: Iterator[tuple[TreePath, Any]]) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for path, leaf in pairs:
+        if hasattr(leaf, "shape"):
+            name = re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
+            if name in named:
+                raise RequestError(f"Two tensors of a signature would both be named {name!r}. Rename one of them.")
+            named[name] = leaf
+    return named
+
+
+def write(programs: Sequence[Program], weights: Weights, folder: Path, progress: Progress | None) -> None:
+    """Holds the weights once, as TensorFlow's variables."""
+    tf = tensorflow()
+    try:
+        root = tf.Module()
+        root.weights = variables = _variables(weights, progress)
+        root.processors = [each for program in programs for each in program.saved]
+        signatures = {each.chain.definition.name: each.concrete(list(variables.values())) for each in programs}
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(root, str(folder), signatures, options)
+    except (TensorferryError, OSError):
+        raise
+    except Exception as error:
+        is_io = isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.UnknownError)
+        raise (StorageError if is_io else RequestError)(
+            f"TensorFlow {tf.__version__} cannot save the program of JAX {jax.__version__}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def _variables(weights: Weights, progress: Progress | None) -> dict[str, Any]:
+    tf, targets = tensorflow(), weights.targets()
+    ends, variables = list(accumulate(target.tensor.nbytes for target in targets)), {}
+    for _, positions in groupby(range(len(targets)), lambda position: ends[position] // _WAVE_BYTES):
+        wave = [targets[position] for position in positions]
+        with tf.device("CPU"):
+            for target, array in zip(wave, direct.load(wave, _WAVE_BYTES), strict=True):
+                name = "weights/" + re.sub(r"[^\w./-]", "_", target.name, flags=re.ASCII)
+                variables[target.name] = tf.Variable(np.asarray(array), trainable=False, name=name)
+        if progress:
+            progress(ends[len(variables) - 1], ends[-1])
+    return variables
