@@ -1,0 +1,1 @@
+"""A small text classifier, for the example DAG that exports a SavedModel."""
