@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from tensorferry import __version__
 from tensorferry.errors import RequestError
 from tensorferry.hooks import keeper
-from tensorferry.hooks.pool import VERSION_ARGUMENTS, WORKER_ARGUMENTS, Ending, Launch, Pool, Report
+from tensorferry.hooks.pool import VERSION_ARGUMENTS, WORKER_ARGUMENTS, Ending, Launch, Pool, Report, require_worker
 from tensorferry.hooks.pool_settings import PoolSettings
-from tensorferry.stages.worker import COORDINATOR_VARIABLE, INDEX_VARIABLE, require_version
+from tensorferry.stages.worker import COORDINATOR_VARIABLE, INDEX_VARIABLE
 
 _WAIT_S = 0.05
 _EXIT_WAIT_S = 0.002  # a process closes its output just before it can be waited for
@@ -70,11 +70,8 @@ class LocalPool(Pool):
 
     def check(self) -> str:
         with self._starting():
-            status, line = keeper.run_python(VERSION_ARGUMENTS, self.settings.env, self._python)
-        if status:
-            raise RequestError(f"{self._python} cannot load Tensorferry: {line}")
-        require_version(line, __version__, self._python)
-        return f"{self._python} has Tensorferry {line}."
+            require_worker(*keeper.run_python(VERSION_ARGUMENTS, self.settings.env, self._python), self._python)
+        return f"{self._python} has Tensorferry {__version__}."
 
     def close(self) -> None:
         self.remove("")

@@ -2,16 +2,30 @@
 
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
+from tensorferry import __version__
+from tensorferry.errors import RequestError
 from tensorferry.hooks.pool_settings import PoolSettings
-from tensorferry.stages.worker import MODULE, Stage
+from tensorferry.stages.worker import MODULE, Stage, require_version
 
 WORKER_ARGUMENTS = ("-P", "-u", "-m", MODULE)
 VERSION_ARGUMENTS = ("-P", "-c", f"import tensorferry, {MODULE}; print(tensorferry.__version__)")
+
+_MAX_THREADS = 32
+
+T = TypeVar("T")
+
+
+def on_each(host_count: int, function: Callable[[int], T]) -> list[T]:
+    """Call `function` for every host at once. If one call raises, the others are still made."""
+    with ThreadPoolExecutor(_MAX_THREADS) as threads:
+        futures = [threads.submit(function, index) for index in range(host_count)]
+    return [future.result() for future in futures]
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,10 @@ class Ending:
         return cls(f"exited with status {status}")
 
 
+ABANDONED = Ending("was ended, because nothing had watched it for longer than abandon_after", Blame.MACHINE)
+REMOVED = Ending("was removed from outside this task", Blame.MACHINE)
+
+
 @dataclass(frozen=True)
 class Report:
     """One host, since the last look. With an `ending`, `output` is the last of it."""
@@ -59,6 +77,13 @@ class Report:
     waiting: str | None = None
     """Why it has not started."""
     unreachable: str | None = None
+
+
+def require_worker(status: int, last_line: str, where: str) -> None:
+    """Judge how Python ended when given `VERSION_ARGUMENTS`."""
+    if status:
+        raise RequestError(f"{where} cannot load Tensorferry: {last_line}")
+    require_version(last_line, __version__, where)
 
 
 class Pool(ABC):

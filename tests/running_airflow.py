@@ -88,6 +88,12 @@ class RunningAirflow:
     def stop(self, name):
         self.servers.pop(name).stop()
 
+    def restart(self, name):
+        """As a deployment does, with time to shut down."""
+        self.servers[name].process.terminate()
+        self.servers[name].process.wait(60)
+        self.start(name)
+
     def api(self, method, path, body=None, **query):
         """`path` is absolute, or under /api/v2."""
         path = path if path.startswith("/") else f"/api/v2/{path}"
