@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import tensorferry
 from tensorferry import outline
 from tensorferry.readers import kvstore, zarr
-from tensorferry.stages import digests
+from tensorferry.stages import budget, digests
 from tests.support import write_safetensors
 from tests.test_cli import cli
 
@@ -63,6 +63,8 @@ def test_digests_of_any_chunking(tmp_path_factory, axes, budget_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(zarr, "IO_BYTES", 24)
         patch.setattr(digests, "IO_BYTES", 40)
+        for module in (budget, digests):
+            patch.setattr(module, "SMALL_BYTES", 16)
         patch.setattr(zarr, "_parse", zarr._parse.__wrapped__)
         tensor = zarr.ZarrTensor("w", "w/", kvstore.list_values(folder), sparse=False)
         assert digests.sha256([tensor], budget_bytes, None, None) == [hashlib.sha256(values.tobytes()).hexdigest()]

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import msgpack
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -166,3 +167,33 @@ def test_small_tensors_share_reads(tmp_path, monkeypatch, zarr3):
     monkeypatch.setattr(File, "read", lambda *arguments: calls.append(arguments) or read(*arguments))
     assert_same_tensors(tensorferry.load(tmp_path / "c"), tree)
     assert 0 < len(calls) < 40
+
+
+def write_zarr(values, folder, name, ocdbt):
+    import tensorstore
+
+    base = f"file://{folder}/"
+    store = {"driver": "ocdbt", "base": base, "path": f"{name}/"} if ocdbt else f"{base}{name}/"
+    spec = {"driver": "zarr", "kvstore": store, "metadata": {"compressor": {"id": "zstd"}}}
+    tensorstore.open(spec, create=True, shape=values.shape, dtype=values.dtype).result().write(values).result()
+
+
+def test_the_layout_of_orbax_0_3(tmp_path):
+    """It kept all strings in the first one's folder, and began a database wherever a name had a slash."""
+    write_zarr(np.arange(3), tmp_path, "w", ocdbt=True)
+    write_zarr(np.arange(4), tmp_path / "layer", "attn.q", ocdbt=True)
+    (tmp_path / "s").mkdir()
+    (tmp_path / "s/_strings.json").write_text('{"s": "one", "t": "two"}')
+    tree = {name: f"PLACEHOLDER://{name}" for name in "tsw"} | {"layer/attn": {"q": "PLACEHOLDER://layer/attn.q"}}
+    (tmp_path / "checkpoint").write_bytes(msgpack.packb(tree))
+    expected = {"s": "one", "t": "two", "w": np.arange(3), "layer/attn": {"q": np.arange(4)}}
+    assert_same_tensors(flatten(tensorferry.load(tmp_path)), flatten(expected))
+
+
+@pytest.mark.parametrize("ocdbt", [True, False])
+def test_a_single_array_with_no_tree(tmp_path, ocdbt):
+    write_zarr(np.arange(3), tmp_path, "checkpoint", ocdbt)
+    assert_same_tensors(tensorferry.load(tmp_path), {"checkpoint": np.arange(3)})
+    write_zarr(np.arange(3), tmp_path, "another", ocdbt)
+    with pytest.raises(tensorferry.CorruptCheckpointError, match="neither _METADATA nor"):
+        tensorferry.load(tmp_path)

@@ -169,3 +169,14 @@ def test_requests_and_results_are_json(tmp_path):
     for stage, kind, fields, verdict in cases:
         sent = msgspec.json.encode(requests.build(kind, source=tmp_path / "a", **fields))
         assert json.loads(json.dumps(stage.run(msgspec.json.decode(sent, type=kind))))[verdict] is True
+
+
+def test_the_same_parts_of_different_sparse_tensors(tmp_path):
+    from jax.experimental import sparse
+
+    for size in (4, 5):
+        tensorferry.save(tmp_path / f"n{size}", {"s": sparse.BCOO((np.ones(1), np.array([[2]])), shape=(size,))})
+    assert tensorferry.verify(tmp_path / "n4")["ok"]
+    assert tensorferry.inspect(tmp_path / "n4")["tensors"]["s/0"]["part_of"] == {"kind": "sparse_coo", "shape": [4]}
+    done = cli("diff", tmp_path / "n4", tmp_path / "n5")
+    assert done.returncode == 1 and "sparse_coo (5,)) in B" in done.stdout

@@ -44,9 +44,15 @@ def show(result: Result) -> str:
 
 
 def _difference(found: dict[str, Any]) -> str:
-    a, b = (repr(s["text"]) if "text" in s else f"{s['dtype']} {tuple(s['shape'])}" for s in (found["a"], found["b"]))
+    a, b = _side(found["a"]), _side(found["b"])
     parts = [f"{a} in A, {b} in B"] if a != b else []
     if found.get("count"):
         gap = f", largest finite difference {found['max_difference']:.3g}" if found["max_difference"] else ""
         parts.append(f"differs in {terminal.count(found['count'], 'value')}{gap}")
     return "; ".join(parts)
+
+
+def _side(leaf: dict[str, Any]) -> str:
+    if "text" in leaf:
+        return repr(leaf["text"])
+    return f"{leaf['dtype']} {tuple(leaf['shape'])}" + (f" ({leaf['kind']})" if "kind" in leaf else "")

@@ -23,6 +23,8 @@ def format_of(path: AnyPath) -> str | None:
         return "safetensors"
     if AGGREGATE in names and (path / AGGREGATE).is_file() and _is_msgpack(path / AGGREGATE):
         return "orbax"  # TensorFlow keeps text under the same name
+    if AGGREGATE in names and (path / AGGREGATE / ".zarray").is_file():
+        return "orbax"  # a single array
     return "flax" if any(name == FLAX_INDEX or is_flax_model(name) for name in names) else None
 
 

@@ -16,14 +16,17 @@ from tensorferry.checkpoint import Array, Checkpoint, Constant, Leaf, Leaves, Sh
 from tensorferry.errors import CorruptCheckpointError, MappingError
 from tensorferry.readers import kvstore, msgpack_tree
 from tensorferry.readers.formats import AGGREGATE
-from tensorferry.readers.zarr import ZarrTensor
+from tensorferry.readers.zarr import ZarrTensor, has_array
 from tensorferry.serializer import ocdbt, orbax_index
+from tensorferry.serializer.manifest import COMMIT_MARKER
 from tensorferry.serializer.orbax_index import TREE_METADATA, LeafMetadata, ValueMetadata
-from tensorferry.storage.paths import AnyPath, File, open_file
+from tensorferry.storage.paths import AnyPath, File, inside, open_file
 from tensorferry.types import TensorKind
 
 _PLACEHOLDER = re.compile(r"(?:PLACEHOLDER|AGGREGATED)://(.*)", re.DOTALL)
 _UNKNOWN = ""  # the type of a leaf that only a placeholder describes
+# Beside the one array, also named "checkpoint", that an early ArrayCheckpointHandler saved with no tree.
+_SINGLE_ARRAY_FILES = {orbax_index.SHARDINGS, orbax_index.STEP_METADATA, COMMIT_MARKER}
 _PYTHON_DTYPES = frozenset(map(np.dtype, (bool, int, float, complex)))
 _KINDS = {"np.ndarray": TensorKind.NUMPY, "scalar": TensorKind.SCALAR}
 _CONSTANTS = {name: Constant(kind) for kind, name in orbax_index.EMPTY_TYPES.items()}  # type: ignore[arg-type]
@@ -58,6 +61,7 @@ def read(folder: AnyPath) -> Checkpoint:
     store = kvstore.list_values(folder)
     shardings, key_impls = _shardings(folder), _key_impls(folder)
     strings = dict(_strings(_optional(folder / orbax_index.STRINGS, dict[str, Any])))
+    _add_scattered(folder, described, names, store, strings)
     sparse, where = not tree.store_array_data_equal_to_fill_value, f" in {folder}"
 
     leaves: Leaves = {}
@@ -85,6 +89,8 @@ def _tree(folder: AnyPath) -> tuple[_TreeMetadata, dict[TreePath, Leaf | _Descri
     tree_path, aggregate = folder / TREE_METADATA, folder / AGGREGATE
     if not tree_path.exists():
         if not aggregate.is_file():
+            if {key.partition("/")[0] for key in kvstore.list_values(folder)} - _SINGLE_ARRAY_FILES == {AGGREGATE}:
+                return _TreeMetadata({}), {(AGGREGATE,): _Described(_UNKNOWN)}, b""
             raise CorruptCheckpointError(
                 f"{folder} is incomplete: it has neither {TREE_METADATA} nor a msgpack file named {AGGREGATE}."
             )
@@ -104,6 +110,24 @@ def _tree(folder: AnyPath) -> tuple[_TreeMetadata, dict[TreePath, Leaf | _Descri
     if len(described) < len(values):
         raise ValueError(f"Two leaves in its {TREE_METADATA} have the same keys, so their names collide.")
     return tree, described, stamp
+
+
+def _add_scattered(
+    folder: AnyPath,
+    described: dict[TreePath, Leaf | _Described],
+    names: list[str],
+    store: dict[str, kvstore.Value],
+    strings: dict[str, str],
+) -> None:
+    """Orbax 0.3 kept strings in the first one's folder, and a name with a slash in an OCDBT database of its own."""
+    searched = {""}
+    for leaf, name in zip(described.values(), names, strict=True):
+        if not isinstance(leaf, _Described) or name in strings or has_array(store, orbax_index.key_prefix(name)):
+            continue
+        strings |= dict(_strings(_optional(inside(folder, name) / orbax_index.STRINGS, dict[str, Any])))
+        if (parent := name.rpartition("/")[0]) not in searched and (inside(folder, parent) / ocdbt.MANIFEST).exists():
+            store |= {f"{parent}/{key}": value for key, value in kvstore.list_values(inside(folder, parent)).items()}
+        searched.add(parent)
 
 
 def _aggregated(file: File) -> dict[TreePath, Leaf | _Described]:

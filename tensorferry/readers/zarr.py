@@ -83,6 +83,10 @@ def _parse(document: bytes) -> _Encoding:
     return _Encoding(dtype, shape, chunk, slab, compression, shard, key_prefix, separator, zero_fill)
 
 
+def has_array(store: Mapping[str, Value], prefix: str) -> bool:
+    return prefix + ".zarray" in store or prefix + "zarr.json" in store
+
+
 class ZarrTensor(Stored):
     __slots__ = ("_encoding", "_name", "_sparse", "_values")
 

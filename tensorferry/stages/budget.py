@@ -1,14 +1,18 @@
 """How a stage that streams tensors divides its memory, and where it puts what does not fit."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from tensorferry.machine import MIN_BUDGET_BYTES
 from tensorferry.serializer import scratch
 from tensorferry.storage.local import local_path
+from tensorferry.tensor import IO_BYTES, Stored
 from tensorferry.types import PathLike, Progress
 
+SMALL_BYTES = IO_BYTES // 8
+
+_BATCH_TENSORS = 1024
 _PROCESS_BYTES = 250_000_000  # the interpreter, its libraries and the plan
 _TENSOR_BYTES = 2500  # the plan's records for one tensor, as measured
 _ALLOWANCE_BYTES = 190_000_000  # the part of the process's bytes that is free for those records and for side files
@@ -40,6 +44,21 @@ def counter(progress: Progress | None, total_bytes: int) -> Callable[[int], None
 
     advance(0)
     return advance
+
+
+def small_batches(tensors: Iterable[Stored]) -> Iterator[tuple[list[Stored], int]]:
+    """The tensors below `SMALL_BYTES`, in groups that share a job and its reads, with each group's bytes."""
+    batch: list[Stored] = []
+    batch_bytes = 0
+    for tensor in tensors:
+        if tensor.nbytes < SMALL_BYTES:
+            batch.append(tensor)
+            batch_bytes += tensor.nbytes
+        if batch_bytes >= IO_BYTES or len(batch) >= _BATCH_TENSORS:
+            yield batch, batch_bytes
+            batch, batch_bytes = [], 0
+    if batch:
+        yield batch, batch_bytes
 
 
 def scratch_for_reading(requested: PathLike | None, scratch_bytes: int) -> Path | None:

@@ -66,6 +66,8 @@ def run(request: DiffRequest, progress: Progress | None = None) -> Result:
             if not isinstance(x, Array) or not isinstance(y, Array):
                 if x != y:
                     different[name] = {"reason": "string", "a": _describe(x), "b": _describe(y)}
+            elif _meaning(x) and _meaning(y) and _meaning(x) != _meaning(y):
+                different[name] = {"reason": "kind", "a": _describe(x), "b": _describe(y)}
             elif x.tensor.shape != y.tensor.shape:
                 different[name] = {"reason": "shape", "a": _describe(x), "b": _describe(y)}
             else:
@@ -150,7 +152,13 @@ def _named(sides: Sequence[Checkpoint], patterns: Sequence[str]) -> list[dict[st
     ]
 
 
+def _meaning(leaf: Array) -> str:
+    """What makes the same numbers another value. Not every format records it."""
+    return f"part of a {leaf.composite.kind} {leaf.composite.shape}" if leaf.composite else leaf.key_impl or ""
+
+
 def _describe(leaf: Leaf) -> dict[str, Any]:
     if isinstance(leaf, Array):
-        return {"dtype": NAMES[leaf.tensor.dtype], "shape": list(leaf.tensor.shape)}
+        kind = {"kind": _meaning(leaf)} if _meaning(leaf) else {}
+        return {"dtype": NAMES[leaf.tensor.dtype], "shape": list(leaf.tensor.shape), **kind}
     return {"text": leaf.text}

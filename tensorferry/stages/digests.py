@@ -14,8 +14,8 @@ from tensorferry.copying import contiguous
 from tensorferry.dtypes import NDArray, as_bytes
 from tensorferry.parallel import Job, Runner, cache_budget
 from tensorferry.serializer import scratch
-from tensorferry.stages.budget import counter, scratch_for_reading
-from tensorferry.tensor import IO_BYTES, Stored
+from tensorferry.stages.budget import SMALL_BYTES, counter, scratch_for_reading, small_batches
+from tensorferry.tensor import IO_BYTES, Stored, read_many
 from tensorferry.types import PathLike, Progress
 
 
@@ -32,8 +32,13 @@ def sha256(
             del values  # before the next is read
         digests[tensor] = state.hexdigest()
 
-    jobs, too_wide = [], []
-    for tensor in tensors:
+    def digest_small(batch: list[Stored]) -> None:
+        for tensor, values in zip(batch, read_many(batch), strict=True):
+            digest(tensor, [values])
+
+    jobs = [Job(partial(digest_small, batch), 2 * nbytes, nbytes) for batch, nbytes in small_batches(tensors)]
+    too_wide = []
+    for tensor in (each for each in tensors if each.nbytes >= SMALL_BYTES):
         band = _band(tensor)
         is_streamed = all(size >= whole for size, whole in zip(tensor.chunk, band, strict=True))
         work_bytes = tensor.bytes_in(boxes.whole(tensor.slab)) * 2

@@ -65,6 +65,8 @@ def _describe(leaf: Array) -> dict[str, Any]:
     }
     if leaf.sharding is not None:
         described["sharding"] = msgspec.json.decode(msgspec.json.encode(leaf.sharding))
+    if leaf.composite is not None:
+        described["part_of"] = {"kind": leaf.composite.kind.value, "shape": list(leaf.composite.shape)}
     if leaf.key_impl is not None:
         described["key_impl"] = leaf.key_impl
     return described

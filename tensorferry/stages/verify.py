@@ -6,6 +6,7 @@ Chunks are streamed in their stored order, so memory is a few megabytes a thread
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from tensorferry import numerics
@@ -18,13 +19,10 @@ from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.parallel import Job, Runner
 from tensorferry.readers import open_checkpoint, views_for_other_readers
 from tensorferry.stages import requests
-from tensorferry.stages.budget import counter
+from tensorferry.stages.budget import SMALL_BYTES, counter, small_batches
 from tensorferry.stages.requests import VerifyRequest
-from tensorferry.tensor import IO_BYTES, Stored, read_many
+from tensorferry.tensor import Stored, read_many
 from tensorferry.types import PathLike, Progress, Result
-
-_SMALL_BYTES = IO_BYTES // 8  # tensors below this share a job
-_BATCH_TENSORS = 1024
 
 
 def verify(
@@ -47,50 +45,53 @@ def verify(
 
 def run(request: VerifyRequest, progress: Progress | None = None) -> Result:
     started, budget_bytes = time.monotonic(), memory_budget(request.memory)
+    with storage_errors(), gc_paused():
+        checkpoint = open_checkpoint(request.source, step=request.step, item=request.item)
+        for name in checkpoint.side_files:
+            checkpoint.side_files[name]
+        read = _read(checkpoint.select(requests.patterns_of(request.select)), budget_bytes, progress)
+        names = set(map(name_of, checkpoint.arrays()))
+        checkpoint = replace(checkpoint, leaves={})  # an index of the same tensors takes as much memory again
+        _check_indexes(checkpoint, names)
+    return {
+        "ok": request.allow_non_finite or not read["non_finite"],
+        "uri": checkpoint.uri,
+        "step": checkpoint.step,
+        "item": checkpoint.item,
+        "format": checkpoint.format,
+        "checksums": checkpoint.format == "tensorferry",
+        **read,
+        "seconds": round(time.monotonic() - started, 3),
+    }
+
+
+def _read(checkpoint: Checkpoint, budget_bytes: int, progress: Progress | None) -> Result:
     found: list[tuple[Stored, int, int]] = []
 
     def look(tensor: Stored, values: NDArray) -> None:
         if any(counts := numerics.count_non_finite(contiguous(values))):
             found.append((tensor, *counts))
 
-    with storage_errors(), gc_paused():
-        checkpoint = open_checkpoint(request.source, step=request.step, item=request.item)
-        _check_beside(checkpoint)
-        arrays = checkpoint.select(requests.patterns_of(request.select)).arrays()
-        names = {leaf.tensor: name_of(at) for at, leaf in arrays.items() if isinstance(leaf.tensor, Stored)}
-        total_bytes = sum(tensor.nbytes for tensor in names)
-        Runner(budget_bytes, counter(progress, total_bytes)).run(list(_jobs(list(names), look)))
-
+    paths = {leaf.tensor: at for at, leaf in checkpoint.arrays().items() if isinstance(leaf.tensor, Stored)}
+    total_bytes = sum(tensor.nbytes for tensor in paths)
+    Runner(budget_bytes, counter(progress, total_bytes)).run(list(_jobs(list(paths), look)))
     non_finite: dict[str, dict[str, int]] = {}
     for tensor, nan, infinite in found:
-        counts = non_finite.setdefault(names[tensor], {"nan": 0, "inf": 0})
+        counts = non_finite.setdefault(name_of(paths[tensor]), {"nan": 0, "inf": 0})
         counts["nan"] += nan
         counts["inf"] += infinite
-    return {
-        "ok": request.allow_non_finite or not non_finite,
-        "uri": checkpoint.uri,
-        "step": checkpoint.step,
-        "item": checkpoint.item,
-        "format": checkpoint.format,
-        "tensors": len(names),
-        "bytes": total_bytes,
-        "checksums": checkpoint.format == "tensorferry",
-        "non_finite": dict(sorted(non_finite.items())),
-        "seconds": round(time.monotonic() - started, 3),
-    }
+    return {"tensors": len(paths), "bytes": total_bytes, "non_finite": dict(sorted(non_finite.items()))}
 
 
-def _check_beside(checkpoint: Checkpoint) -> None:
-    """The side files, and the indexes through which Orbax and safetensors readers find the data that we wrote."""
-    for name in checkpoint.side_files:
-        checkpoint.side_files[name]
-    names = set(map(name_of, checkpoint.arrays()))
+def _check_indexes(checkpoint: Checkpoint, names: set[str]) -> None:
+    """Those through which Orbax and safetensors readers find the data that we wrote."""
     for view in views_for_other_readers(checkpoint):
         if unshared := names ^ set(map(name_of, view.arrays())):
             raise CorruptCheckpointError(
                 f"The {view.format} index of {checkpoint.uri} does not agree with its data about "
                 f"{listing(sorted(unshared))}. Convert the checkpoint to write a new index."
             )
+        del view
 
 
 def _jobs(tensors: list[Stored], look: Callable[[Stored, NDArray], None]) -> Iterator[Job]:
@@ -102,16 +103,8 @@ def _jobs(tensors: list[Stored], look: Callable[[Stored, NDArray], None]) -> Ite
         for _, values in tensor.stream(chunk):
             look(tensor, values)
 
-    batch: list[Stored] = []
-    batch_bytes = 0
     for tensor in tensors:
-        if tensor.nbytes >= _SMALL_BYTES:
+        if tensor.nbytes >= SMALL_BYTES:
             work_bytes = 2 * math.prod(tensor.slab) * tensor.dtype.itemsize
             yield from (Job(partial(read_chunk, tensor, c), work_bytes, tensor.bytes_in(c)) for c in tensor.chunks())
-            continue
-        batch.append(tensor)
-        batch_bytes += tensor.nbytes
-        if batch_bytes >= IO_BYTES or len(batch) >= _BATCH_TENSORS:
-            yield Job(partial(read_small, batch), batch_bytes, batch_bytes)
-            batch, batch_bytes = [], 0
-    yield Job(partial(read_small, batch), batch_bytes, batch_bytes)
+    yield from (Job(partial(read_small, batch), 2 * nbytes, nbytes) for batch, nbytes in small_batches(tensors))
