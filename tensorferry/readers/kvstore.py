@@ -57,11 +57,12 @@ def _list_ocdbt(folder: AnyPath) -> dict[str, Value]:
         return open_file(inside(folder, unquote(base) + unquote(relative)))
 
     values: dict[str, Value] = {}
+    pending: list[tuple[str, bytes]] = []
 
     def visit(location: str, prefix: bytes) -> None:
         for entry in tensorstore.ocdbt.dump(store, location).result()["entries"]:
             if "location" in entry:
-                visit(entry["location"], prefix + entry["subtree_common_prefix"])
+                pending.append((entry["location"], prefix + entry["subtree_common_prefix"]))
             elif "inline_value" in entry:
                 values[(prefix + entry["key"]).decode()] = entry["inline_value"]
             else:
@@ -76,7 +77,9 @@ def _list_ocdbt(folder: AnyPath) -> dict[str, Value]:
         store = tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
         root = tensorstore.ocdbt.dump(store).result()["versions"][-1]["root"]
         if "location" in root:
-            visit(root["location"], b"")
+            pending.append((root["location"], b""))
+        while pending:  # a recursive closure would hold `values` while the cycle collector is paused
+            visit(*pending.pop())
     except ValueError as error:
         reason = str(error).partition(" [")[0]
         raise CorruptCheckpointError(f"The OCDBT index of {folder} is damaged or incomplete: {reason}") from None

@@ -109,7 +109,8 @@ def _tree(folder: AnyPath) -> tuple[_TreeMetadata, dict[TreePath, Leaf | _Descri
     described = {path: _leaf(path, value, inline) for path, value in values}
     if len(described) < len(values):
         raise ValueError(f"Two leaves in its {TREE_METADATA} have the same keys, so their names collide.")
-    return tree, described, stamp
+    tree.tree_metadata.clear()  # a kilobyte for each leaf
+    return tree, described, xxh3_128(stamp).digest()
 
 
 def _add_scattered(
@@ -207,8 +208,8 @@ def _key_impls(folder: AnyPath) -> dict[str, str]:
     return {a.param_name: impl for a in arrays if (impl := (a.ext_metadata or {}).get("random_key_impl"))}
 
 
-def _stamp(folder: AnyPath, tree_metadata: bytes, store: dict[str, kvstore.Value]) -> str:
-    digest = xxh3_128(tree_metadata)
+def _stamp(folder: AnyPath, tree_stamp: bytes, store: dict[str, kvstore.Value]) -> str:
+    digest = xxh3_128(tree_stamp)
     if (folder / ocdbt.MANIFEST).exists():  # it holds a random identifier, and the time of the last write
         digest.update((folder / ocdbt.MANIFEST).read_bytes())
     else:
