@@ -1,6 +1,7 @@
 """A step's JSON items and assets travel with its tensors."""
 
 import json
+import shutil
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -77,3 +78,22 @@ def test_several_items_and_no_obvious_one(tmp_path, run):
         with pytest.raises(RequestError, match=r"'actor', 'train_state'.*--item"):
             read(run)
     assert tensorferry.verify(run, item="actor")["item"] == "actor"
+
+
+def test_a_link_out_of_the_step_is_not_followed(tmp_path, run):
+    put(tmp_path, {"private": "secret"})
+    (run / "7/assets/link").symlink_to(tmp_path / "private")
+    assert "the step's assets" in tensorferry.convert(run, tmp_path / "out")["left_out"]
+    assert not (tmp_path / "out/assets").exists()
+
+
+def test_the_hub_cache_as_a_source_and_as_a_base(tmp_path, run, llama):
+    model = tmp_path / "models--org--name"
+    put(model, {"blobs/1": "[4]", "refs/main": "abc"})
+    snapshot = shutil.copytree(run / "7", model / "snapshots/abc")
+    (snapshot / "assets/link").symlink_to("../../../blobs/1")
+    shutil.copy(llama / "config.json", snapshot)
+    tensorferry.convert(model, tmp_path / "out")
+    assert (tmp_path / "out/assets/link").read_text() == "[4]"
+    tensorferry.convert(llama, tmp_path / "hf", to="huggingface", base=model)
+    assert read_config(tmp_path / "hf") == read_config(llama)

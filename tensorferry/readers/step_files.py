@@ -1,11 +1,12 @@
 """What a step holds beside the item that is read: JSON items, assets, and items of other arrays."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tensorferry.readers import locate
 from tensorferry.serializer.manifest import COMMIT_MARKER
 from tensorferry.serializer.orbax_index import STEP_METADATA
-from tensorferry.storage.paths import AnyPath, File, files_under, open_file, relative_name
+from tensorferry.storage.paths import AnyPath, File, files_under, is_within, open_file, relative_name
 
 MARKERS = (COMMIT_MARKER, STEP_METADATA, "orbax.checkpoint")
 
@@ -31,7 +32,7 @@ def beside(item: AnyPath) -> Beside:
         if name == item.name or name in MARKERS or name.startswith("."):
             continue
         is_wanted = is_step or name in _RELEASED or (child / _JSON_ITEM_FILE).is_file()
-        if is_wanted and (paths := _plain_files(child)) is not None:
+        if is_wanted and (paths := _plain_files(child)) is not None and _stay_inside(paths, step):
             if paths:
                 found.files[name] = {relative_name(path, step): open_file(path) for path in paths}
         else:
@@ -47,3 +48,12 @@ def _plain_files(entry: AnyPath) -> list[AnyPath] | None:
         return None
     paths = [path for path in files_under(entry).values() if path.name != COMMIT_MARKER]
     return None if any(path.name.endswith(_ARRAY_FILES) for path in paths) else sorted(paths, key=str)
+
+
+def _stay_inside(paths: list[AnyPath], step: AnyPath) -> bool:
+    """A link must not bring another file of this machine into the result. The Hub cache links to its own blobs."""
+    if not isinstance(step, Path):  # objects are never links
+        return True
+    real = step.resolve()
+    home = next((folder for folder in real.parents if folder.name.startswith("models--")), real)
+    return all(is_within(path.resolve(), home) for path in paths)
