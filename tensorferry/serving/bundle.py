@@ -16,7 +16,7 @@ from tensorferry.readers import open_checkpoint
 from tensorferry.serving import placement, signature
 from tensorferry.serving.description import DEFAULT, FILE, GRAPH, Description, Interface
 from tensorferry.serving.weights import arrays_of, target
-from tensorferry.storage.local import local_path
+from tensorferry.storage.paths import children_of, source_path
 from tensorferry.types import PathLike
 
 PROGRAM = "program.jax_export"
@@ -110,7 +110,8 @@ def _open(path: PathLike) -> Checkpoint:
     try:
         return open_checkpoint(path)
     except SourceNotFoundError:
-        if any(found for pattern in (GRAPH, f"*/{GRAPH}") for found in local_path(path).glob(pattern)):
+        folder = source_path(path)
+        if folder.is_dir() and any((each / GRAPH).exists() for each in (folder, *children_of(folder, "[0-9]*"))):
             raise RequestError(f"{path} holds a SavedModel. Load a version of it with tf.saved_model.load.") from None
         raise
 

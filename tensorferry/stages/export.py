@@ -27,7 +27,7 @@ from tensorferry.stages import requests, versions
 from tensorferry.stages.requests import ExportRequest
 from tensorferry.stages.signatures import FIELDS, definitions
 from tensorferry.stages.transfer import _require_apart, transfer
-from tensorferry.storage import local
+from tensorferry.storage.paths import create_files, destination_path
 from tensorferry.types import PathLike, Progress, Result
 
 _FORMATS = {"stablehlo": "stablehlo", "savedmodel": "saved_model"}
@@ -160,8 +160,8 @@ def _write_bundle(
 def _write_saved_model(
     request: ExportRequest, weights: Weights, chains: list[Chain], platforms: list[str], progress: Progress | None
 ) -> tuple[Result, Description, Validation | None]:
-    source, base = weights.source, local.destination_path(request.destination)
-    _require_apart(Path(source.uri).resolve(), base)
+    source, base = weights.source, destination_path(request.destination)
+    _require_apart(destination_path(source.uri), base)
     programs = [saved_model.Program(each, weights, platforms) for each in chains]
     described = description.of(
         {each.chain.definition.name: each.interface for each in programs},
@@ -178,7 +178,7 @@ def _write_saved_model(
 
     def build(folder: Path) -> None:
         saved_model.write(programs, weights, folder, progress)
-        local.create_files(folder, {f"{versions.EXTRAS}/{description.FILE}": described.encode()})
+        create_files(folder, {f"{versions.EXTRAS}/{description.FILE}": described.encode()})
 
     folder, written = versions.publish(
         base,

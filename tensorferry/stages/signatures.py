@@ -13,7 +13,7 @@ from tensorferry.serving.description import DEFAULT
 from tensorferry.serving.jax_processor import JaxDataProcessor
 from tensorferry.serving.processor import DataProcessor
 from tensorferry.stages import functions
-from tensorferry.storage.local import local_path
+from tensorferry.storage.paths import source_path
 
 FIELDS = ("function", "inputs", "arguments", "preprocessors", "postprocessors", "constraints", "examples")
 
@@ -76,7 +76,7 @@ def _document(value: Any) -> Any:
     if isinstance(value, str) and not value.strip().lower().endswith(".json"):
         return _called(functions.resolve(value), {})
     with storage_errors():
-        return documents.decode_edited(local_path(value).read_bytes(), object, value, UsageError)
+        return documents.decode_edited(source_path(value).read_bytes(), object, value, UsageError)
 
 
 def _processor(given: Any) -> DataProcessor:

@@ -13,12 +13,13 @@ from typing import Any
 from xxhash import xxh3_128
 
 from tensorferry import documents
-from tensorferry.errors import DestinationError, TensorferryError, UsageError
+from tensorferry.errors import DestinationError, RequestError, TensorferryError, UsageError
 from tensorferry.readers import locate
 from tensorferry.serving.description import GRAPH
 from tensorferry.stages.occupancy import is_occupied, is_step
 from tensorferry.storage import local
 from tensorferry.storage.commit import transaction
+from tensorferry.storage.paths import AnyPath, create_files, inside
 
 EXTRAS = "assets.extra"
 _RECEIPT = f"{EXTRAS}/receipt.json"
@@ -26,7 +27,7 @@ _PARTS = {GRAPH, EXTRAS, "assets", "variables", "fingerprint.pb", "keras_metadat
 
 
 def publish(
-    base: Path,
+    base: AnyPath,
     version: int | None,
     *,
     recipe: str,
@@ -41,6 +42,8 @@ def publish(
     """
     if version is not None and not 0 <= version < 2**63:
         raise UsageError(f"version must be a whole number, 0 or more, not {version}.")
+    if not isinstance(base, Path):
+        raise RequestError(f"A SavedModel can be written only to a local or mounted folder, not to {base}.")
     existing = _versions(base)
     number = max(existing, default=0) if version is None else version
     if number in existing and _holds(existing[number], recipe):
@@ -50,13 +53,15 @@ def publish(
     folder, is_new = existing.get(number, base / str(number)), not base.exists()
     try:
         with transaction(folder) as current:
-            if replace := is_occupied(folder):
+            if is_occupied(folder):
                 _require_replaceable(folder, overwrite=overwrite and version is not None)
-            local.require_space(current.staging, size_bytes, "the SavedModel")
-            build(current.staging)
-            local.create_files(current.staging, {_RECEIPT: documents.pretty(_receipt(current.staging, recipe))})
-            check(current.staging)
-            current.publish(current.staging, folder, replace=replace)
+            staging = current.begin(folder, folder / GRAPH)
+            assert isinstance(staging, Path)
+            local.require_space(staging, size_bytes, "the SavedModel")
+            build(staging)
+            create_files(staging, {_RECEIPT: documents.pretty(_receipt(staging, recipe))})
+            check(staging)
+            current.commit()
     finally:
         if is_new:
             with suppress(OSError):  # it is empty only if nothing was published
@@ -87,7 +92,7 @@ def _require_replaceable(folder: Path, *, overwrite: bool) -> None:
 
 def _receipt(folder: Path, recipe: str, names: list[str] | None = None) -> dict[str, Any]:
     def checksum(name: str) -> str:
-        with local.inside(folder, name).open("rb") as file:
+        with inside(folder, name).open("rb") as file:
             return hashlib.file_digest(file, xxh3_128).hexdigest()
 
     names = names or sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
