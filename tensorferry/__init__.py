@@ -21,17 +21,24 @@ from tensorferry.types import Ragged
 
 if TYPE_CHECKING:
     from tensorferry.serving.bundle import load_exported
+    from tensorferry.serving.jax_processor import JaxDataProcessor
+    from tensorferry.serving.processor import DataProcessor
+    from tensorferry.serving.tf_processor import TfDataProcessor
     from tensorferry.stages.convert import convert
+    from tensorferry.stages.diff import diff
     from tensorferry.stages.export import export
     from tensorferry.stages.inspect import inspect
     from tensorferry.stages.load import load
-    from tensorferry.stages.save import save
+    from tensorferry.stages.save import save, save_async
+    from tensorferry.stages.verify import verify
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CorruptCheckpointError",
+    "DataProcessor",
     "DestinationError",
+    "JaxDataProcessor",
     "MappingError",
     "Ragged",
     "RequestError",
@@ -39,13 +46,17 @@ __all__ = [
     "StageError",
     "StorageError",
     "TensorferryError",
+    "TfDataProcessor",
     "UsageError",
     "convert",
+    "diff",
     "export",
     "inspect",
     "load",
     "load_exported",
     "save",
+    "save_async",
+    "verify",
 ]
 
 _MODULES = {
@@ -59,7 +70,7 @@ _MODULES = {
     "load": "stages.load",
     "load_exported": "serving.bundle",
     "save": "stages.save",
-    "save_async": "stages.save_async",
+    "save_async": "stages.save",
     "verify": "stages.verify",
 }
 

@@ -140,6 +140,13 @@ class Window(Derived):
         return out
 
 
+def crop(tensor: Tensor, box: Box) -> Tensor:
+    for axis, (start, stop) in enumerate(box):
+        if stop - start != tensor.shape[axis]:
+            tensor = Window(tensor, axis, start, stop - start)
+    return tensor
+
+
 class Recast(Derived):
     """`source * scale + offset`, computed in at least float32 and rounded once. `name` is for errors."""
 

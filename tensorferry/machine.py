@@ -14,7 +14,7 @@ import numpy as np
 from tensorferry.boxes import Shape
 from tensorferry.dtypes import DType, NDArray
 from tensorferry.errors import UsageError
-from tensorferry.units import GiB, MiB, parse_size
+from tensorferry.units import GiB, KiB, MiB, parse_size
 
 MIN_BUDGET_BYTES = 16_000_000
 _MAX_DEFAULT_BUDGET_BYTES = 8 * GiB  # holds every stacked array of an 8B model
@@ -39,6 +39,16 @@ def usable_memory_bytes(cgroup_root: Path = Path("/sys/fs/cgroup")) -> int:
                 with suppress(OSError, ValueError):  # absent, or "max"
                     limits.append(int((cgroup_root / mount / folder.relative_to("/") / name).read_text()))
     return min(limits)
+
+
+def free_memory_bytes() -> int:
+    """What this process can still take. Where there is no /proc, half of what it may use."""
+    try:
+        lines = (Path("/proc/meminfo").read_text() + Path("/proc/self/status").read_text()).splitlines()
+    except OSError:
+        return usable_memory_bytes() // 2
+    sizes = {words[0]: int(words[1]) * KiB for words in map(str.split, lines) if words[2:] == ["kB"]}
+    return min(sizes.get("MemAvailable:", sizes["MemFree:"]), usable_memory_bytes() - sizes["VmRSS:"])
 
 
 def memory_budget(requested: int | str | None = None) -> int:

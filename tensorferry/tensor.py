@@ -45,6 +45,8 @@ class Stored(Tensor, ABC):
 
     random_access = False
     """Whether any box is read at the cost of its own size, so that nothing is gained by keeping a chunk."""
+    piece_scale = 1
+    """How many times `IO_BYTES` it is best read in."""
 
     @property
     @abstractmethod

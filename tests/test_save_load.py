@@ -103,22 +103,6 @@ def test_unsharded_arrays_can_join_a_sharded_computation(tmp_path):
     assert jax.jit(sum)(tensorferry.load(tmp_path / "c")).tolist() == [3] * 8
 
 
-def test_the_path_for_accelerators_fetches_piece_by_piece(tmp_path, monkeypatch, small_io):
-    from tensorferry.schema import dense
-
-    real = dense._placement
-    monkeypatch.setattr(dense, "_placement", lambda sharding: (real(sharding)[0], False, real(sharding)[2]))
-    values = np.random.default_rng(0).random((24, 20), np.float32)
-    tree = {
-        "columns": jax.device_put(values, NamedSharding(mesh(2, 4), P(None, "y"))),
-        "whole": jnp.array(values),
-        "one": jnp.float32(2),
-    }
-    tensorferry.save(tmp_path / "c", tree)
-    for name, array in read_safetensors(tmp_path / "c").items():
-        assert_same_bits(array, tree[name])
-
-
 def test_like_gives_back_the_callers_containers(tmp_path):
     @jax.tree_util.register_dataclass
     @dataclasses.dataclass

@@ -78,6 +78,8 @@ class SparseSchema(CompositeSchema):
             return getattr(sparse, form).tree_unflatten({"shape": shape, **options}, tuple(data))
         import scipy.sparse
 
+        if data[0].dtype.type.__module__ != "numpy" or data[0].dtype == np.float16:
+            raise ValueError(f"SciPy has no {data[0].dtype}.")
         return getattr(scipy.sparse, form)(self.scipy_argument(data), shape=shape)
 
     def select(self, leaf: Parts, selectors: Sequence[Any], name: str) -> Parts:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from tensorferry import boxes
 from tensorferry.boxes import Box
+from tensorferry.disjoint import connected
 from tensorferry.serializer import header, manifest, schedule
 from tensorferry.serializer.schedule import Entry, Schedule
 from tensorferry.tensor import IO_BYTES, Need, Stored, Tensor, sources
@@ -88,7 +89,8 @@ def plan(tensors: Iterable[tuple[str, Tensor]], *, budget_bytes: int, max_file_b
         else:
             others.append(entry)
     plain = _widest_first(plain)
-    schedules = [schedule.make(group, budget_bytes) for group in _connect(_widest_first(others))]
+    groups = connected(_widest_first(others), lambda entry: sources(entry.tensor))
+    schedules = [schedule.make(group, budget_bytes) for group in groups]
 
     scheduled = {id(piece.entry): piece.entry for each in schedules for piece in each.pieces}
     files = _place([*scheduled.values(), *plain], max_file_bytes)
@@ -109,26 +111,6 @@ def _widest_first(entries: list[Entry]) -> list[Entry]:
     for entry in entries:
         by_width[entry.tensor.dtype.itemsize].append(entry)
     return [entry for width in sorted(by_width, reverse=True) for entry in by_width[width]]
-
-
-def _connect(entries: list[Entry]) -> Iterable[list[Entry]]:
-    """Split into groups that share no source, by union-find."""
-    parent = list(range(len(entries)))
-
-    def root(number: int) -> int:
-        while parent[number] != number:
-            parent[number] = parent[parent[number]]
-            number = parent[number]
-        return number
-
-    first_user: dict[Stored, int] = {}
-    for number, entry in enumerate(entries):
-        for source in sources(entry.tensor):
-            parent[root(number)] = root(first_user.setdefault(source, number))
-    groups = defaultdict(list)
-    for number, entry in enumerate(entries):
-        groups[root(number)].append(entry)
-    return groups.values()
 
 
 def _place(entries: list[Entry], max_file_bytes: int) -> list[FilePlan]:

@@ -12,7 +12,7 @@ import msgspec
 from tensorferry import boxes
 from tensorferry.boxes import Box, Shape
 from tensorferry.parallel import cache_budget
-from tensorferry.tensor import IO_BYTES, Need, Stored, Tensor, trace
+from tensorferry.tensor import IO_BYTES, Need, Stored, Tensor, sources, trace
 
 _SMALL_BYTES = 1 << 16  # below this, a read of its own costs more than the bytes do
 _RUN_BYTES = 256  # a column narrower than this wastes most of each cache line and page that it touches
@@ -50,7 +50,8 @@ class Schedule:
 
 def make(group: list[Entry], budget_bytes: int) -> Schedule:
     largest = budget_bytes // _PIECES_PER_BUDGET
-    pieces, _, read_bytes = _cut(group, min(IO_BYTES, largest), largest // 2)
+    scale = max((source.piece_scale for source in sources(group[0].tensor)), default=1) if group[0].block else 1
+    pieces, _, read_bytes = _cut(group, min(scale * IO_BYTES, largest), largest // 2)
     cache_bytes = _peak_bytes(pieces)
     if cache_bytes <= cache_budget(budget_bytes):
         return Schedule(pieces, read_bytes, cache_bytes)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorferry import selection
 from tensorferry.checkpoint import Checkpoint, name_of
-from tensorferry.errors import RequestError, UsageError, storage_errors
+from tensorferry.errors import RequestError, UsageError, listing, storage_errors
 from tensorferry.loaders import direct, trees, via_safetensors
 from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.readers import open_checkpoint
@@ -55,8 +55,6 @@ def _selections(checkpoint: Checkpoint, select: Mapping[str, Any]) -> dict[str, 
     found = {}
     for path, patterns in checkpoint.matches(list(given)):
         if len(patterns) > 1:
-            raise RequestError(
-                f"select gives {name_of(path)!r} two selections, by {patterns[0]!r} and {patterns[1]!r}."
-            )
+            raise RequestError(f"select gives {name_of(path)!r} two selections, by {listing(patterns)}.")
         found[name_of(path)] = given[patterns[0]]
     return found

@@ -4,23 +4,33 @@ import hashlib
 import json
 import operator
 from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from tensorferry.checkpoint import Checkpoint
-from tensorferry.errors import RequestError, TensorferryError, storage_errors
+from tensorferry.errors import RequestError, TensorferryError, UsageError, storage_errors
 from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.readers import native
-from tensorferry.schema import pytree
+from tensorferry.schema import pytree, replicas, snapshot
 from tensorferry.serializer import writer
-from tensorferry.stages import functions
+from tensorferry.serializer.joint import Share
+from tensorferry.serializer.writer import Output
+from tensorferry.stages import functions, pending
 from tensorferry.stages.occupancy import require_writable
+from tensorferry.stages.pending import PendingSave
 from tensorferry.stages.publish import item_target, publish, publish_item
 from tensorferry.stages.requests import SaveRequest
 from tensorferry.storage.commit import recovered
 from tensorferry.storage.paths import AnyPath, destination_path
+from tensorferry.team import jax_board
 from tensorferry.types import PathLike, Progress, Result
+
+_TIMEOUT_S = 600.0
+_FUNCTION_TIMEOUT_S = 24 * 3600.0  # the function may end much later on one host, and the pool notices any that dies
 
 
 def save(
@@ -31,17 +41,114 @@ def save(
     item: str = "default",
     metadata: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    all_processes: bool = False,
+    timeout: float = _TIMEOUT_S,
 ) -> Result:
     """Write `tree` to `path`, or to `<path>/<step>/<item>` if `step` is given. On return it is on the disk.
 
     `metadata` is any JSON object. Returns `uri` (the path to load), `step`, `item`, `tensors` and `bytes`.
+
+    If an array spans several processes, or with `all_processes`, every process of `jax.distributed` must make the same
+    call within `timeout` seconds.
     """
-    return _save(_target(path, step, item), tree, step, _json_object(metadata), overwrite, {}, None)
+    with gc_paused():
+        return _Saving(path, tree, step, item, metadata, overwrite, all_processes, timeout).write()
+
+
+def save_async(
+    path: PathLike,
+    tree: Any,
+    *,
+    step: int | None = None,
+    item: str = "default",
+    metadata: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    all_processes: bool = False,
+    timeout: float = _TIMEOUT_S,
+) -> PendingSave:
+    """Like `save`, but returns as soon as the arrays may be donated or overwritten. It first waits for the last one."""
+    with gc_paused():
+        saving = _Saving(path, tree, step, item, metadata, overwrite, all_processes, timeout)
+        is_copied = saving.copy()
+    handle = PendingSave(saving.write)
+    if not is_copied:
+        handle.wait()
+    return handle
 
 
 def run(request: SaveRequest, progress: Progress | None = None) -> Result:
     """Call the request's function and save what it returns. A bad destination is refused before the call."""
-    target, metadata = _target(request.destination, request.step, request.item), _json_object(request.metadata)
+    _json_object(request.metadata)
+    if together := jax_board.process_count() > 1:
+        with jax_board.next_team(_TIMEOUT_S) as team:
+            done = team.lead(partial(_check_destination, request))
+    else:
+        done = _check_destination(request)
+    if done:
+        return done
+    tree = functions.call(request.function, request.arguments)
+    if tree is None:
+        raise RequestError(f"{request.function} returned None. It must return the pytree to save.")
+    provenance = {"function": request.function, "task": _task_digest(request), "attempt": request.attempt}
+    what = (request.destination, tree, request.step, request.item, request.metadata, request.overwrite)
+    with gc_paused():
+        return _Saving(*what, together, _FUNCTION_TIMEOUT_S).write(provenance, progress)
+
+
+class _Saving:
+    """A save whose arguments are checked. Its team is joined first, so that an error in one process reaches all."""
+
+    def __init__(
+        self,
+        path: PathLike,
+        tree: Any,
+        step: int | None,
+        item: str,
+        metadata: Mapping[str, Any] | None,
+        overwrite: bool,
+        all_processes: bool,
+        timeout_s: float,
+    ) -> None:
+        if not isinstance(timeout_s, int | float) or not timeout_s > 0:
+            raise UsageError(f"timeout must be a positive number of seconds, not {timeout_s!r}.")
+        together = jax_board.process_count() > 1 and (all_processes or replicas.spans_processes(tree))
+        with ExitStack() as stack, storage_errors():
+            self._team = stack.enter_context(jax_board.next_team(timeout_s)) if together else None
+            pending.finish()
+            self._target, self._step, self._overwrite = _target(path, step, item), step, overwrite
+            self._checkpoint = Checkpoint(pytree.flatten(tree), metadata=_json_object(metadata))
+            self._stack = stack.pop_all()
+
+    def copy(self) -> bool:
+        with self._stack:
+            is_copied = snapshot.take(self._checkpoint.leaves)
+            self._stack = self._stack.pop_all()
+        return is_copied
+
+    def write(self, provenance: dict[str, Any] | None = None, progress: Progress | None = None) -> Result:
+        checkpoint = replace(self._checkpoint, provenance=provenance or {})
+        del self._checkpoint  # an error's traceback would keep the arrays alive
+
+        def commit(output: Output) -> Result:
+            if self._step is None:
+                publish(output, self._target, overwrite=self._overwrite, progress=progress)
+            else:
+                publish_item(
+                    output, self._target.parent, self._target.name, overwrite=self._overwrite, progress=progress
+                )
+            return _result(self._target, self._step, output.checkpoint)
+
+        with self._stack, storage_errors():
+            if self._team is None:
+                return commit(writer.prepare(checkpoint, budget_bytes=memory_budget()))
+            replicas.require_agreement(self._team, checkpoint, str(self._target))
+            share = Share(self._team, checkpoint, replicas.own_parts(checkpoint), budget_bytes=memory_budget())
+            return share.write(commit, None, progress)
+
+
+def _check_destination(request: SaveRequest) -> Result | None:
+    """Raise if the save would be refused. If an earlier try has made it, return its result."""
+    target = _target(request.destination, request.step, request.item)
     with storage_errors():
         target = recovered(target) if request.step is None else recovered(target.parent) / target.name
         if done := _saved_by_earlier_try(target, request):
@@ -50,32 +157,7 @@ def run(request: SaveRequest, progress: Progress | None = None) -> Result:
             item_target(target.parent, target.name, overwrite=request.overwrite)
         else:
             require_writable(target, overwrite=request.overwrite)
-    tree = functions.call(request.function, request.arguments)
-    if tree is None:
-        raise RequestError(f"{request.function} returned None. It must return the pytree to save.")
-    provenance = {"function": request.function, "task": _task_digest(request), "attempt": request.attempt}
-    return _save(target, tree, request.step, metadata, request.overwrite, provenance, progress)
-
-
-def _save(
-    target: AnyPath,
-    tree: Any,
-    step: int | None,
-    metadata: dict[str, Any],
-    overwrite: bool,
-    provenance: dict[str, Any],
-    progress: Progress | None,
-) -> Result:
-    with storage_errors(), gc_paused():
-        checkpoint = Checkpoint(pytree.flatten(tree), metadata=metadata, provenance=provenance)
-        output = writer.prepare(checkpoint, budget_bytes=memory_budget())
-        if step is None:
-            publish(output, target, overwrite=overwrite, progress=progress)
-        else:
-            publish_item(output, target.parent, target.name, overwrite=overwrite, progress=progress)
-        result = _result(target, step, checkpoint)
-        del checkpoint, output  # or the collector would walk them once when it resumes
-    return result
+    return None
 
 
 def _result(target: AnyPath, step: int | None, checkpoint: Checkpoint) -> Result:
