@@ -41,7 +41,7 @@ class AcceleratorPoolHook(BaseHook):
         super().__init__()
         self.accelerator_conn_id = accelerator_conn_id
         self.overrides = dict(overrides or {})
-        self._cancelled = False
+        self.is_cancelled = False
 
     @cached_property
     def pool(self) -> Pool:
@@ -82,7 +82,7 @@ class AcceleratorPoolHook(BaseHook):
 
         :param env: Variables to set in the stage's processes, over the connection's.
         :param python_path: Folders on this machine in which to look for the request's function.
-        :param code: Files and folders to ship. Default: for a remote pool, the function's package in `python_path`.
+        :param code: Files and folders to ship. Default: for a remote pool, what the functions need of `python_path`.
         :param identity: Who the stage is to Google. Default: each host's own credentials.
         :param workers: How many hosts share a conversion.
         :param owner: Names the caller across its tries. Its job for the same request and `generation` is taken up
@@ -105,23 +105,22 @@ class AcceleratorPoolHook(BaseHook):
             return found
 
         is_implied = code is None and pool.is_remote
-        paths = shipping.home_of(fields.get("function", ""), python_path) if is_implied else code or []
         inherited = [] if pool.settings.python else sys.path  # it has the DAG bundle and the plugins folder
         order = Order(
             stage=fields["stage"],
             fields=fields,
             identity=identity,
             python_path=[] if pool.is_remote else [*python_path, *inherited],
-            code=shipping.pack(paths, by_name=is_implied),
+            code=shipping.pack_needed(fields, python_path) if is_implied else shipping.pack(code or []),
+            code_comes_first=not is_implied,
             host_count=host_count,
             token=secrets.token_hex(16),
         )
-        job = Job(pool, same_work + secrets.token_hex(2), host_count, self.log)
+        job = self.job(same_work + secrets.token_hex(2), host_count)
         if pool.is_remote:
             self.log.info("Starting the job %s on %d host(s)", job.name, host_count)
         try:
             pool.start(job.name, Launch(stage, host_count, msgspec.json.encode(order), env))
-            self._require_wanted()
         except BaseException:
             job.remove()
             raise
@@ -132,16 +131,17 @@ class AcceleratorPoolHook(BaseHook):
         try:
             while (result := job.poll()) is None:
                 next_look = time.monotonic() + (self.pool.settings.poll_interval if self.pool.is_remote else 0)
-                while not self._cancelled and time.monotonic() < next_look:
+                while not self.is_cancelled and time.monotonic() < next_look:
                     time.sleep(_NAP_S)
-                self._require_wanted()
+                if self.is_cancelled:
+                    raise StageError("The stage was stopped before it gave a result.")
             return result
         finally:
             job.remove()
 
     def cancel(self) -> None:
         """Make `wait` remove the job and raise. It only sets a flag, so a signal handler may call it."""
-        self._cancelled = True
+        self.is_cancelled = True
 
     def job(self, name: str, host_count: int) -> Job:
         return Job(self.pool, name, host_count, self.log)
@@ -177,10 +177,6 @@ class AcceleratorPoolHook(BaseHook):
             self.log.info("Removing the earlier job %s", name)
             self.pool.remove(name)
         return kept
-
-    def _require_wanted(self) -> None:
-        if self._cancelled:
-            raise StageError("The stage was stopped before it gave a result.")
 
 
 def _prefix(owner: str) -> str:

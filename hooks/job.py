@@ -1,6 +1,7 @@
 """Follow a job on any pool: relay its output, and turn its hosts' reports into one result or one cause of failure."""
 
 import json
+import math
 import time
 from collections import deque
 from contextlib import suppress
@@ -15,6 +16,7 @@ from tensorferry.types import Result
 from tensorferry.units import format_size
 
 _MAX_LOG_LINE_BYTES = 1 << 16
+_LINGER_S = 30.0  # a host that has given its result and still has not exited is stuck, and is removed
 _SETTLE_S = 0.5  # for the host that failed first to be seen, if another was seen before it
 
 
@@ -27,6 +29,7 @@ class _Host:
     ending: Ending | None = None
     notice: str | None = None
     silent_since: float | None = None
+    exit_by: float = math.inf
 
     @property
     def failed(self) -> bool:
@@ -87,6 +90,8 @@ class Job:
             host.partial = b""
         for line in lines:
             self._read(host, line.decode(errors="replace"))
+        if "result" in host.outcome and time.monotonic() > host.exit_by:
+            host.ending = Ending("did not exit")
 
     def _read(self, host: _Host, line: str) -> None:
         text, _, rest = line.partition(EVENT_MARK)  # the event may follow an unfinished line
@@ -100,7 +105,7 @@ class Job:
             done, total = event["progress"]
             self._say(host, f"Progress: {100 * done // total if total else 100}% of {format_size(total)}")
         elif event:
-            host.outcome = event
+            host.outcome, host.exit_by = event, time.monotonic() + _LINGER_S
 
     def _say(self, host: _Host, text: str) -> None:
         self._log.info("%s", text if self.host_count == 1 else f"[host {host.index}] {text}")

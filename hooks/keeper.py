@@ -26,6 +26,7 @@ from typing import IO, Any
 
 GRACE_S = 10.0  # for a stopped worker to remove its unfinished write
 _TICK_S = 0.1
+_FORGET_S = 30 * 24 * 3600
 _MAX_READ_BYTES = 16 << 20  # of a longer backlog, only the end is relayed
 
 # Reads a pipe that only the parent holds. However the parent ends, the read returns and the whole group is killed.
@@ -85,7 +86,12 @@ def run_python(arguments: Sequence[str], env: Mapping[str, str], python: str = s
 
 
 def find(root: str) -> list[str]:
-    return [path.stem for path in Path(root).expanduser().glob("*.*")]
+    """It also clears away the logs of jobs that nothing came back for."""
+    for folder in _folders(root):
+        with suppress(FileNotFoundError):
+            if time.time() - (folder / "lease").stat().st_mtime > _FORGET_S and not _is_kept(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+    return [folder.stem for folder in _folders(root)]
 
 
 def start(root: str, part: str, arguments: list[str], order: str, env: dict[str, str], lease_s: float) -> None:
@@ -137,7 +143,7 @@ def poll(root: str, part: str, offset: int) -> dict[str, Any]:
 
 
 def remove(root: str, name: str) -> None:
-    folders = [folder for folder in Path(root).expanduser().glob("*.*") if folder.stem == name]
+    folders = [folder for folder in _folders(root) if folder.stem == name]
     for folder in folders:
         with suppress(FileNotFoundError):
             (folder / "stop").touch()
@@ -148,6 +154,10 @@ def remove(root: str, name: str) -> None:
                 sys.exit("its processes do not stop")
             time.sleep(_TICK_S)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _folders(root: str) -> list[Path]:
+    return list(Path(root).expanduser().glob("tf-*.[0-9]*"))
 
 
 def _is_kept(folder: Path) -> bool:

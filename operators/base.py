@@ -85,7 +85,7 @@ class PoolOperator(BaseOperator):
                 owner=self._owner(context),
                 generation=instance.max_tries if instance else 0,  # rises when a person clears the task
             )
-            if self.deferrable and job.pool.is_remote:
+            if self.deferrable and job.pool.is_remote and not hook.is_cancelled:
                 from tensorferry.hooks.stage_trigger import StageTrigger
 
                 # Airflow does not apply `execution_timeout` to a deferred task.

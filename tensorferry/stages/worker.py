@@ -65,6 +65,8 @@ class Order(msgspec.Struct, frozen=True, kw_only=True):
     python_path: list[str] = []
     code: bytes | None = None
     """A zip file of modules."""
+    code_comes_first: bool = True
+    """Before installed packages of the same names."""
     host_count: int = 1
     token: str = ""
 
@@ -135,7 +137,8 @@ def _run(order: Order, events: _Events) -> Result:
     with ExitStack() as stack:
         sys.path += [entry for entry in order.python_path if entry not in sys.path]
         if order.code:
-            sys.path.insert(0, folder := stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorferry-code-")))
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorferry-code-"))
+            sys.path.insert(0 if order.code_comes_first else len(sys.path), folder)
             zipfile.ZipFile(io.BytesIO(order.code)).extractall(folder)
         options = {}
         if stage.accelerator and is_pathways(os.environ):

@@ -19,6 +19,8 @@ from tests.pools.harness import no_retry
 from tests.processes import is_gone, wait_until
 from tests.support import ROOT, flip_byte, python_command, read_safetensors
 
+pytest_plugins = ["tests.gcs.fixtures"]
+
 remote = pytest.mark.parametrize("pool", ["ssh", "kubernetes"], indirect=True)
 
 AWKWARD = "a b'c\"d $HOME $(id) `id` %s \\ ;|&*? é"
@@ -174,7 +176,9 @@ def test_the_function_may_lie_beside_the_dag_or_in_a_shipped_folder(pool):
     files = {
         "dags/beside/__init__.py": "",
         "dags/beside/model.py": f"from beside.sizes import SCALE\n{where}",
-        "dags/beside/sizes.py": "SCALE = 2",
+        "dags/beside/sizes.py": "from constants import SCALE",
+        "dags/constants.py": "import json; SCALE = json.loads('2')",
+        "dags/json.py": "raise ImportError('what is installed comes first')",
         "src/trainer.py": f"from helper import SCALE\n{where}",
         "src/helper.py": "SCALE = 3",
     }
@@ -207,6 +211,16 @@ def test_secrets_reach_the_stage_and_show_nowhere(pool):
     assert "sesame" not in repr(visible)
     expected = repr([json.dumps(key), "reader@example.com", "sesame-word"])
     assert tensorferry.load(result["uri"])["digest"] == hashlib.sha256(expected.encode()).hexdigest()
+
+
+def test_a_stage_reaches_a_bucket_as_the_tasks_connection(pool, gcs, accounts):
+    names = ("STORAGE_EMULATOR_HOST", "REQUESTS_CA_BUNDLE", "DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA")
+    pool.connect(env={name: os.environ[name] for name in names})
+    pool.define("google", {"conn_type": "google_cloud_platform", "extra": {"keyfile_dict": accounts.key("task@test")}})
+    tensorferry.save(source := pool.folder / "source", {"w": np.arange(4, dtype="float32")})
+    pool.run(pool.convert(source, gcs / "out", gcp_conn_id="google"))
+    assert set(accounts.issued.values()) == {"task@test"}
+    assert read_safetensors(gcs.download("out", pool.out))["w"].tolist() == [0, 1, 2, 3]
 
 
 def test_pathways_has_one_controller_and_no_jax_distributed(pool):

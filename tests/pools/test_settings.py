@@ -82,3 +82,15 @@ def test_shipping_leaves_hidden_files_behind_and_has_a_limit(tmp_path):
         shipping.pack([tmp_path / "pkg"])
     with pytest.raises(RequestError, match=r"Cannot ship the code at .*absent"):
         shipping.pack([tmp_path / "absent"])
+
+
+def test_what_an_exports_functions_need_is_shipped_and_nothing_else(tmp_path):
+    sources = {"model": "def f():\n    import layers.dense", "layers/dense": "from . import x", "text": "", "post": "("}
+    for name, text in (sources | {"other_dag": "", "unused": ""}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.py").write_text(text)
+    signature = {"function": "installed:f", "postprocessors": [{"function": "post.top", "arguments": {"a": "unused"}}]}
+    fields = {"function": "model:f", "preprocessors": "text:split", "signatures": {"other_dag": signature}}
+    names = zipfile.ZipFile(io.BytesIO(shipping.pack_needed(fields, [tmp_path]))).namelist()
+    assert sorted(names) == sorted(f"{name}.py" for name in sources)
+    assert shipping.pack_needed({"function": "installed:f"}, [tmp_path]) is None
