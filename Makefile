@@ -3,12 +3,17 @@ NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13 python3.14; do \
 	$$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
 
+PORT ?= 8080
+
 export MODEL
 
-.PHONY: demo test lint bench bench-convert clean
+.PHONY: demo airflow test lint bench bench-convert clean
 
 demo: .venv-demo/with-airflow $(if $(MODEL),.venv-demo/with-judges)
 	.venv-demo/bin/python -P dags/llama_demo/run.py .demo --model "$$MODEL"
+
+airflow: .venv-demo/with-airflow
+	.venv-demo/bin/python scripts/local_airflow.py .demo/local-airflow --port $(PORT)
 
 test: .venv/with-dev
 	.venv/bin/python -m pytest
