@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tensorferry.hooks.accelerator_pool import AcceleratorPoolHook as AcceleratorPoolHook
+    from tensorferry.hooks.gcs import GCSCheckpointHook as GCSCheckpointHook
     from tensorferry.hooks.stage_trigger import StageTrigger as StageTrigger
 
 _MODULES = {
     "AcceleratorPoolHook": "accelerator_pool",
+    "GCSCheckpointHook": "gcs",
     "StageTrigger": "stage_trigger",
 }
 

@@ -4,7 +4,7 @@ import queue
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -73,10 +73,9 @@ class Runner:
         finished: queue.SimpleQueue[Future[object] | None] = queue.SimpleQueue()
         cached_bytes = work_bytes = 0
         workers = worker_count()
-        # Jobs that turn out to wait on a network get threads beyond the cores, for as long as the budget allows.
-        threads = _Threads(workers, partial(finished.put, None))
 
-        with threads:
+        # Jobs that turn out to wait on a network get threads beyond the cores, for as long as the budget allows.
+        with closing(_Threads(workers, partial(finished.put, None))) as threads:
 
             def start(step: Job | Need, call: Callable[[], object]) -> None:
                 future = threads.submit(call)
@@ -114,7 +113,7 @@ class Runner:
                             ready.append(step)
 
                 if (future := finished.get()) is None:
-                    threads.widen()
+                    threads.widen(network.THREADS)
                     continue
                 step, result = running.pop(future), future.result()
                 if isinstance(step, Job):
@@ -154,21 +153,37 @@ class Runner:
         return [out]
 
 
-class _Threads(ExitStack):
-    """A thread for each core, and many more once `widen` is called."""
+class _Threads:
+    """A thread for each core, and many more once `widen` is called. All take from one queue."""
 
     def __init__(self, count: int, on_network: Callable[[], None]) -> None:
-        super().__init__()
-        self.count = count
-        self._pool = self.enter_context(ThreadPoolExecutor(count, "tensorferry", network.listen, (on_network,)))
+        self.count = 0
+        self._calls: queue.SimpleQueue[tuple[Future[object], Callable[[], object]] | None] = queue.SimpleQueue()
+        self._pool = ThreadPoolExecutor(max(count, network.THREADS), "tensorferry", network.listen, (on_network,))
+        self.widen(count)
 
     def submit(self, call: Callable[[], object]) -> Future[object]:
-        return self._pool.submit(call)
+        future: Future[object] = Future()
+        self._calls.put((future, call))
+        return future
 
-    def widen(self) -> None:
-        if self.count < network.THREADS:
-            self.count = network.THREADS
-            self._pool = self.enter_context(ThreadPoolExecutor(self.count, "tensorferry"))
+    def widen(self, count: int) -> None:
+        while self.count < count:
+            self.count += 1
+            self._pool.submit(self._work)
+
+    def close(self) -> None:
+        for _ in range(self.count):
+            self._calls.put(None)
+        self._pool.shutdown()
+
+    def _work(self) -> None:
+        for future, call in iter(self._calls.get, None):
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+            del future, call  # they hold the job's memory
 
 
 def _with_loads(jobs: Sequence[Job]) -> Iterator[Job | Need]:

@@ -1,6 +1,8 @@
 """A tensor that is one range of one file, in C order: a safetensors entry, with checksums if we wrote it."""
 
+import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 from tensorferry import boxes
@@ -9,6 +11,8 @@ from tensorferry.dtypes import DType, NDArray
 from tensorferry.errors import CorruptCheckpointError
 from tensorferry.machine import allocate_small
 from tensorferry.serializer.manifest import block_checksums, block_shape
+from tensorferry.storage import network
+from tensorferry.storage.gcs.file import GcsFile
 from tensorferry.storage.paths import File
 from tensorferry.tensor import IO_BYTES, Stored
 
@@ -58,7 +62,7 @@ class FileTensor(Stored):
     @classmethod
     def read_many(cls, tensors: Sequence[Self]) -> list[NDArray]:
         arrays = allocate_small([(tensor.shape, tensor.dtype, tensor.nbytes) for tensor in tensors])
-        start = 0
+        runs, start = [], 0
         for stop, tensor in enumerate(tensors, 1):
             following = tensors[stop] if stop < len(tensors) else None
             if (
@@ -66,8 +70,13 @@ class FileTensor(Stored):
                 or following.file is not tensor.file
                 or following._offset != tensor._offset + tensor.nbytes
             ):
-                tensor.file.read_into(arrays[start:stop], tensors[start]._offset)
+                runs.append(partial(tensor.file.read_into, arrays[start:stop], tensors[start]._offset))
                 start = stop
+        if len(runs) > 1 and isinstance(tensors[0].file, GcsFile):
+            network.each(operator.call, runs)
+        else:
+            for run in runs:
+                run()
         for tensor, array in zip(tensors, arrays, strict=True):
             tensor._check(array, 0)
         return arrays

@@ -5,12 +5,13 @@ before any tensor is read, and a chunk can be streamed.
 """
 
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 from tensorferry.errors import CorruptCheckpointError
 from tensorferry.serializer.ocdbt import MANIFEST
-from tensorferry.storage.paths import AnyPath, File, files_under, inside, open_file
+from tensorferry.storage.gcs.path import GcsPath
+from tensorferry.storage.paths import AnyPath, File, files_under, inside, map_over, open_file
 
 
 class Extent(NamedTuple):
@@ -46,7 +47,12 @@ def list_values(folder: AnyPath) -> dict[str, Value]:
         return _list_ocdbt(folder)
     if any(folder.glob("ocdbt.process_*")):
         raise CorruptCheckpointError(f"{folder} has no {MANIFEST}: its save or copy did not finish.")
-    return {name: Extent(file := open_file(path), 0, file.size) for name, path in files_under(folder).items()}
+    files = {name: open_file(path) for name, path in files_under(folder).items()}
+    values: dict[str, Value] = {name: Extent(file, 0, file.size) for name, file in files.items()}
+    if isinstance(folder, GcsPath):  # or each array would wait for its own
+        names = [name for name in files if name.endswith((".zarray", "zarr.json"))]
+        values |= zip(names, map_over(lambda file: file.read(), [files[name] for name in names]), strict=True)
+    return values
 
 
 def _list_ocdbt(folder: AnyPath) -> dict[str, Value]:
@@ -59,8 +65,16 @@ def _list_ocdbt(folder: AnyPath) -> dict[str, Value]:
     values: dict[str, Value] = {}
     pending: list[tuple[str, bytes]] = []
 
+    def decode(name: str, data: bytes, location: str | None = None) -> Any:
+        """TensorStore is handed the bytes, so it never opens a file or needs an identity of its own."""
+        store = tensorstore.KvStore.open({"driver": "memory"}).result()
+        store[name] = data
+        return tensorstore.ocdbt.dump(store, location).result()
+
     def visit(location: str, prefix: bytes) -> None:
-        for entry in tensorstore.ocdbt.dump(store, location).result()["entries"]:
+        kind, base, relative, offset, length = location.split(":")
+        node = file_at(base, relative).read(int(offset), int(length))
+        for entry in decode(unquote(base + relative), node, f"{kind}:{base}:{relative}:0:{length}")["entries"]:
             if "location" in entry:
                 pending.append((entry["location"], prefix + entry["subtree_common_prefix"]))
             elif "inline_value" in entry:
@@ -74,8 +88,7 @@ def _list_ocdbt(folder: AnyPath) -> dict[str, Value]:
                     raise CorruptCheckpointError(f"Tensor {key.rpartition('/')[0]!r} is damaged: {error}") from None
 
     try:
-        store = tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
-        root = tensorstore.ocdbt.dump(store).result()["versions"][-1]["root"]
+        root = decode(MANIFEST, open_file(folder / MANIFEST).read())["versions"][-1]["root"]
         if "location" in root:
             pending.append((root["location"], b""))
         while pending:  # a recursive closure would hold `values` while the cycle collector is paused

@@ -16,7 +16,7 @@ from tensorferry.readers.side_files import SideFiles, huggingface_names, is_hugg
 from tensorferry.serializer import manifest
 from tensorferry.serializer.header import shard_name
 from tensorferry.serializer.manifest import CHECKSUMS, COMMIT_MARKER, MANIFEST, Manifest, Record
-from tensorferry.storage.paths import AnyPath, File, inside, open_file
+from tensorferry.storage.paths import AnyPath, File, inside, map_over, open_file
 from tensorferry.tensor import Stored
 
 
@@ -31,8 +31,10 @@ def read(folder: AnyPath) -> Checkpoint:
         raise CorruptCheckpointError(f"{folder / CHECKSUMS} is damaged or truncated: it has the wrong length.")
 
     files = [open_file(inside(folder, each.name)) for each in described.files]
-    for file, expected, header_sum in zip(files, described.files, sums[1:], strict=False):
-        if file.size > expected.size or manifest.checksum(file.read(0, expected.header_size)) != header_sum:
+    header_sizes = {file: each.header_size for file, each in zip(files, described.files, strict=True)}
+    found_sums = map_over(lambda file: manifest.checksum(file.read(0, header_sizes[file])), files)
+    for file, expected, found_sum, header_sum in zip(files, described.files, found_sums, sums[1:], strict=False):
+        if file.size > expected.size or found_sum != header_sum:
             raise CorruptCheckpointError(
                 f"{file.path} is not as it was written: its size or the checksum of its header differs. "
                 f"If another program replaced it on purpose, delete {MANIFEST} from the folder."

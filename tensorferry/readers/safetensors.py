@@ -11,7 +11,7 @@ from tensorferry.errors import CorruptCheckpointError, RequestError, listing
 from tensorferry.readers.file_tensor import FileTensor
 from tensorferry.readers.side_files import huggingface_files
 from tensorferry.serializer import header
-from tensorferry.storage.paths import AnyPath, File, children_of, inside, open_file
+from tensorferry.storage.paths import AnyPath, File, children_of, inside, map_over, open_file
 
 _SHARD_NAME = re.compile(r".*-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors")
 
@@ -20,8 +20,8 @@ def read(path: AnyPath) -> Checkpoint:
     paths, weight_map = ([path], {}) if path.is_file() else _data_files(path)
     files = [open_file(each) for each in paths]
     leaves: Leaves = {}
-    for file in files:
-        for name, tensor in _tensors(file).items():
+    for file, tensors in zip(files, map_over(_tensors, files), strict=True):
+        for name, tensor in tensors.items():
             if name in weight_map and inside(path, weight_map[name]) != file.path:
                 continue  # the index chooses between copies
             if (name,) in leaves:

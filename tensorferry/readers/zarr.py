@@ -27,6 +27,7 @@ from tensorferry.errors import CorruptCheckpointError
 from tensorferry.machine import allocate_small, worker_count
 from tensorferry.readers.gathering import gather
 from tensorferry.readers.kvstore import Extent, Value, bytes_of, part_of, size_of
+from tensorferry.storage.gcs.file import GcsFile
 from tensorferry.tensor import IO_BYTES, Stored
 from tensorferry.units import MiB
 
@@ -169,9 +170,10 @@ class ZarrTensor(Stored):
         if value is None:
             yield None
             return
-        reader: Any = io.BytesIO(value) if isinstance(value, bytes) else _ExtentReader(value)
+        reader: Any = _reader_of(value)
         if self._encoding.compression == "zstd":
-            source = bytes_of(value) if size_of(value) <= _WHOLE_FRAME_BYTES else reader
+            whole_bytes = _READ_BYTES if _is_remote(value) else _WHOLE_FRAME_BYTES  # many more threads read a bucket
+            source = bytes_of(value) if size_of(value) <= whole_bytes else reader
             decompressor = decompressor or zstandard.ZstdDecompressor()
             reader = decompressor.stream_reader(source, _READ_BYTES, read_across_frames=True)
         elif self._encoding.compression == "gzip":
@@ -221,6 +223,18 @@ class ZarrTensor(Stored):
 
 def _grid_position(box: Box, cell: Shape) -> Shape:
     return tuple([start // size for (start, _), size in zip(box, cell, strict=True)])
+
+
+def _is_remote(value: Value) -> bool:
+    return isinstance(value, Extent) and isinstance(value.file, GcsFile)
+
+
+def _reader_of(value: Value) -> io.IOBase:
+    if isinstance(value, bytes):
+        return io.BytesIO(value)
+    if isinstance(value.file, GcsFile) and value.length > _READ_BYTES:
+        return value.file.stream(value.offset, value.length)
+    return _ExtentReader(value)
 
 
 class _ExtentReader(io.RawIOBase):

@@ -19,7 +19,7 @@ from tensorferry.storage.gcs.upload import Upload
 from tensorferry.units import MiB
 
 # Small parts keep every connection busy, and large ones spend less on round trips and on the fee for each request.
-MIN_PART_BYTES, MAX_PART_BYTES = 12 * MiB, 32 * MiB
+MIN_PART_BYTES, MAX_PART_BYTES = 16 * MiB, 32 * MiB
 
 
 class _Finished(msgspec.Struct):

@@ -7,6 +7,7 @@ from tensorferry.errors import DestinationError, TensorferryError, listing
 from tensorferry.readers import formats, locate, native, step_files
 from tensorferry.readers.side_files import CONFIG_PATTERNS
 from tensorferry.serializer import manifest, ocdbt, orbax_index
+from tensorferry.storage.gcs.path import GcsPath
 from tensorferry.storage.paths import AnyPath, children_of, relative_name
 
 _MARKERS = (*step_files.MARKERS, ".DS_Store")
@@ -35,6 +36,8 @@ def is_reserved(name: str) -> bool:
 
 
 def is_occupied(path: AnyPath) -> bool:
+    if isinstance(path, GcsPath):
+        path.scan()  # which sees that a folder holds nothing but an unfinished write
     return path.exists() and (not path.is_dir() or any(path.iterdir()))
 
 
@@ -44,14 +47,18 @@ def require_writable(path: AnyPath, inner: tuple[int, str] | None = None, *, ove
         return
     if not path.is_dir():
         raise DestinationError(f"{path} already exists and is a file. A checkpoint is a folder: choose another path.")
-    if foreign := _foreign(path, inner):
-        names = listing([relative_name(each, path) for each in foreign])
+    if names := foreign_names(path, inner):
         raise DestinationError(
             f"{path} already exists and holds {names}. Overwrite replaces only a single checkpoint with nothing else "
             "in its folder. Move those away, or choose another destination."
         )
     if not overwrite:
         raise DestinationError(f"{path} already exists and holds a checkpoint. Use overwrite to replace it.")
+
+
+def foreign_names(folder: AnyPath, inner: tuple[int, str] | None = None) -> str:
+    """What `folder` holds that is no part of a single checkpoint, as text. It is empty if there is nothing."""
+    return listing([relative_name(each, folder) for each in _foreign(folder, inner)])
 
 
 def is_step(path: AnyPath) -> bool:

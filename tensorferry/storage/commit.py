@@ -11,7 +11,7 @@ import fcntl
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -43,7 +43,8 @@ class Transaction(Protocol):
         """Set out to replace `target`, which is the destination or a folder in it.
 
         Returns a staging folder in which to mirror the destination. Files that are put at its top replace their
-        namesakes too. In a bucket, the write takes effect at the moment that `commit_file` appears.
+        namesakes too. In a bucket, the write takes effect at the moment that `commit_file` appears, or with
+        None a hidden file of its own.
         """
 
     def commit(self) -> None: ...
@@ -58,12 +59,26 @@ def recovered(destination: AnyPath) -> AnyPath:
     return gcs_commit.settled(destination) if isinstance(destination, GcsPath) else destination
 
 
+def delete(path: AnyPath, *, last: Collection[str] = ()) -> None:
+    """Remove a file or a folder, which first stops looking finished. In a bucket, the files named in `last` go last."""
+    if isinstance(path, GcsPath):
+        gcs_commit.delete(path, last)
+    elif path.is_symlink() or path.is_file():
+        path.unlink()
+    else:
+        with _locked(path):
+            _clear_leftovers(path)
+            path.rename(trash := _sibling(path, "trash"))
+            local.sync(path.parent)
+            shutil.rmtree(trash)
+
+
 class _LocalTransaction:
     def __init__(self, destination: Path) -> None:
         self.destination = destination
         self.staging = _sibling(destination, f"new-{secrets.token_hex(6)}-tmp")
 
-    def begin(self, target: Path, commit_file: Path) -> Path:
+    def begin(self, target: Path, commit_file: Path | None) -> Path:
         self._target, self._replace = target, target.exists() and any(target.iterdir())
         return self.staging
 

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias, TypeVar
@@ -16,6 +16,8 @@ from tensorferry.types import PathLike
 AnyPath: TypeAlias = Path | GcsPath
 File: TypeAlias = local.File | GcsFile
 P = TypeVar("P", bound=AnyPath)
+S = TypeVar("S", bound=AnyPath | File)
+R = TypeVar("R")
 
 
 def source_path(path: PathLike | GcsPath) -> AnyPath:
@@ -66,6 +68,20 @@ def files_under(folder: AnyPath) -> dict[str, AnyPath]:
     else:
         found += [path for path in folder.glob("**/*") if path.is_file()]
     return {relative_name(path, folder): path for path in found}
+
+
+def modified_at(path: AnyPath) -> float:
+    """Seconds since 1970. A folder in a bucket has no time, and gives 0."""
+    if isinstance(path, GcsPath):
+        return stored.created_at if (stored := path.stored()) else 0.0
+    return path.stat().st_mtime
+
+
+def map_over(call: Callable[[S], R], sources: Sequence[S]) -> list[R]:
+    """Call for each path or file: side by side if they are in a bucket, where each call waits for a round trip."""
+    if len(sources) > 1 and isinstance(sources[0], GcsPath | GcsFile):
+        return network.each(call, sources)
+    return list(map(call, sources))
 
 
 def inside(folder: P, name: str) -> P:

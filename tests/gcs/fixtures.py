@@ -3,6 +3,7 @@
 TENSORFERRY_TEST_GCS points them at another emulator (`http://host:port`) or at a real bucket (`gs://bucket/folder`).
 """
 
+import json
 import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -63,7 +64,9 @@ def stock_client(endpoint):
     from google.auth.credentials import AnonymousCredentials
     from google.cloud import storage
 
-    return storage.Client("test", AnonymousCredentials(), client_options={"api_endpoint": endpoint})
+    client = storage.Client("test", AnonymousCredentials(), client_options={"api_endpoint": endpoint})
+    client._bucket_metadata_cache = None  # whose requests in the background would outlive a test's servers
+    return client
 
 
 def new_bucket(endpoint):
@@ -87,8 +90,6 @@ def proxy(emulator_url, monkeypatch):
     from tensorferry.storage.gcs import faults
 
     monkeypatch.setattr(faults, "FIRST_WAIT_SECONDS", 0.005)
-    # The stock client would otherwise ask about the bucket in the background, at a moment that no test controls.
-    monkeypatch.setenv("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
     with serving(Proxy(emulator_url)) as served:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", served.url)
         yield served
@@ -117,8 +118,6 @@ def gcs(request):
 @pytest.fixture
 def accounts(proxy, tmp_path, monkeypatch):
     """Makes `proxy` demand tokens. The machine's own identity is machine@test, and `accounts.key` makes others."""
-    import json
-
     with serving(Accounts(), loopback_tls(tmp_path / "loopback.pem")) as served:
         (tmp_path / "machine.json").write_text(json.dumps(served.key("machine@test")))
         monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "machine.json"))

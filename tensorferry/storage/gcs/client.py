@@ -29,7 +29,7 @@ STALL_SECONDS = 30.0
 _SERVER_COPY_STALLS = 4  # the service is silent while it copies
 _RECEIVE_BYTES = MiB // 2
 _WRITE_ID = "tensorferry-write"
-_LISTED = "nextPageToken,prefixes,items(name,generation,size,crc32c,metadata,contentEncoding)"
+_LISTED = "nextPageToken,prefixes,items(name,generation,size,crc32c,metadata,contentEncoding,timeCreated)"
 _GET, _CREATE, _DELETE = "storage.objects.get", "storage.objects.create", "storage.objects.delete"
 
 
@@ -46,6 +46,7 @@ def _connect(identity: Identity, name: str, emulator: str, process: int) -> "Buc
         session.mount(scheme, HTTPAdapter(pool_maxsize=2 * network.THREADS))  # jobs, and the ranges that they split
     endpoint = emulator if "://" in emulator or not emulator else f"http://{emulator}"
     client = storage.Client(None, signer, session, client_options={"api_endpoint": endpoint or None})
+    client._bucket_metadata_cache = None  # or it asks about the bucket, for its tracing, with a right that we lack
     return Bucket(client.bucket(name), session, identity)
 
 
@@ -222,7 +223,8 @@ def _once(stalls: int = 1) -> dict[str, Any]:
 def _object(blob: Any) -> Object:
     crc = int.from_bytes(base64.b64decode(blob.crc32c or ""))
     write_id = (blob.metadata or {}).get(_WRITE_ID)
-    return Object(blob.name, blob.generation, blob.size, crc, write_id, blob.content_encoding == "gzip")
+    is_gzipped, created_at = blob.content_encoding == "gzip", blob.time_created.timestamp()
+    return Object(blob.name, blob.generation, blob.size, crc, write_id, is_gzipped, created_at)
 
 
 def _checked(blob: Any, size: int, crc: int) -> Object:

@@ -10,7 +10,7 @@ starts once the one before is settled and its staging folder is gone, so a stale
 
 import posixpath
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import groupby
@@ -42,8 +42,9 @@ class Transaction:
         self._write: Write | None = None
         self._may_have_committed = self._has_lost = False
 
-    def begin(self, target: GcsPath, commit_file: GcsPath) -> GcsPath:
+    def begin(self, target: GcsPath, commit_file: GcsPath | None) -> GcsPath:
         """Set out to replace `target`, within the destination. Returns the folder in which to mirror the latter."""
+        commit_file = commit_file or self.destination / journal.PLAIN_COMMIT
         top, folder, objects = self.destination.prefix, commit_file.parent.prefix, self.destination.scan()
         listed = Journal(
             depth=folder.count("/") - top.count("/"),
@@ -58,6 +59,8 @@ class Transaction:
         write = Write(folder, secrets.token_hex(6), listed)
         self.destination.bucket.put(write.staging + JOURNAL, msgspec.json.encode(listed))
         self._write, self._target = write, target
+        if commit_file.name == journal.PLAIN_COMMIT:
+            self.destination.bucket.put(write.staging + commit_file.name, b"Committed by Tensorferry.\n")
         return self.destination.at(write.staging).fresh()
 
     def commit(self) -> None:
@@ -134,11 +137,15 @@ def settled(folder: GcsPath) -> GcsPath:
             return folder
 
 
-def delete(folder: GcsPath) -> None:
-    """Delete all that is under `folder`, starting with what makes it look finished."""
+def delete(folder: GcsPath, last: Collection[str]) -> None:
+    if stored := folder.stored():
+        folder.bucket.delete(stored)
+        return
     objects = settled(folder).scan()
     network.each(partial(_remove_staging, folder.bucket), _stagings(objects, folder.prefix))
-    _withdraw(folder.bucket, [each for each in objects if not STAGING.search(each.name, len(folder.prefix))])
+    names = {each.name[len(folder.prefix) :]: each for each in objects}
+    _withdraw(folder.bucket, [each for name, each in names.items() if name not in last and not STAGING.search(name)])
+    _withdraw(folder.bucket, [each for name, each in names.items() if name in last])
 
 
 def _settle(bucket: "Bucket", write: Write, objects: list[Object]) -> None:

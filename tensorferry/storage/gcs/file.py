@@ -1,11 +1,13 @@
 """Read one generation of an object: a large range as several requests at once, and tiny neighbours as one."""
 
+import io
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tensorferry.dtypes import NDArray, as_bytes
 from tensorferry.errors import CorruptCheckpointError, RequestError, StorageError
@@ -18,13 +20,16 @@ if TYPE_CHECKING:
 
 RANGE_BYTES = 4 * MiB  # a connection takes several round trips' time to carry this
 BLOCK_BYTES = MiB // 2  # and less than one to carry this
-_CACHED_BLOCKS = 48
+_CACHED_BLOCKS = 32
+_SPARE_RANGES = 12
 
 
 class Blocks:
     """The blocks that were used last. Threads that want the same one share a request."""
 
     def __init__(self) -> None:
+        self.spare_ranges = threading.Semaphore(_SPARE_RANGES)
+        """What all streams together may fetch ahead."""
         self._lock = threading.Lock()
         self._blocks: OrderedDict[object, Future[bytearray]] = OrderedDict()
 
@@ -59,6 +64,20 @@ class GcsFile:
         """Fill C-contiguous arrays with consecutive bytes."""
         self._require_range(offset, sum(array.nbytes for array in arrays))
         self._fill([as_bytes(array).data for array in arrays], offset)
+
+    def stream(self, offset: int, length: int) -> io.RawIOBase:
+        """A reader of a long range, which fetches ahead."""
+        self._require_range(offset, length)
+        network.announce()
+        return _Stream(self, offset, length, self._blocks.spare_ranges)
+
+    def copy_to(self, path: "GcsPath") -> None:
+        with self._still_there():
+            path.bucket.copy(self._bucket, self.source, path.key)
+
+    def require_crc32c(self, found: int) -> None:
+        if found != self.source.crc32c:
+            raise StorageError(f"The copy of {self.path} does not match its CRC32C checksum.")
 
     def _require_range(self, offset: int, length: int) -> None:
         if not 0 <= length <= self.size - offset:
@@ -99,13 +118,51 @@ class GcsFile:
             buffer, offset = buffer[len(found) :], offset + len(found)
 
     def _request(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        try:
+        with self._still_there():
             self._bucket.read(self.source, offset, buffers)
+
+    @contextmanager
+    def _still_there(self) -> Iterator[None]:
+        try:
+            yield
         except AbsentError:
             raise StorageError(
                 f"{self.path} was deleted or replaced while it was being read. "
                 "If a trainer removes its old steps, have it keep more of them, or read a later one."
             ) from None
+
+
+class _Stream(io.RawIOBase):
+    """Holds one range, and one more for each of the `spares` that it can get."""
+
+    def __init__(self, file: GcsFile, offset: int, length: int, spares: threading.Semaphore) -> None:
+        self._file, self._offset, self._end, self._spares = file, offset, offset + length, spares
+        self._current, self._ahead = memoryview(b""), deque[Future[bytearray]]()
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._current and (self._ahead or self._offset < self._end):
+            self._current = memoryview(b"")
+            if self._ahead:
+                following = self._ahead.popleft()
+                self._spares.release()
+            else:
+                following = self._start()
+            while self._offset < self._end and self._spares.acquire(blocking=False):
+                self._ahead.append(self._start())
+            self._current = memoryview(following.result())
+        taken, self._current = self._current[: len(buffer)], self._current[len(buffer) :]
+        buffer[: len(taken)] = taken
+        return len(taken)
+
+    def _start(self) -> Future[bytearray]:
+        offset, self._offset = self._offset, min(self._offset + RANGE_BYTES, self._end)
+        return self._file.start(offset, self._offset - offset)
+
+    def close(self) -> None:
+        while self._ahead:
+            self._ahead.pop().cancel()
+            self._spares.release()
+        super().close()
 
 
 def _ranges(buffers: Sequence[memoryview], offset: int) -> Iterator[tuple[int, list[memoryview]]]:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from tensorferry.storage.gcs.client import Bucket
 
 JOURNAL, PARTS, FINISHED = ".journal", ".parts/", ".finished/"
+PLAIN_COMMIT = ".tensorferry-commit"
+"""The file whose writing commits a folder that has no manifest of ours."""
 STAGING = re.compile(r"(?:^|(?<=/))\.tensorferry-([0-9a-f]{12})/")
 _OWN_AFFAIRS = (JOURNAL, PARTS, FINISHED)
 

@@ -18,6 +18,7 @@ class Object(NamedTuple):
     write_id: str | None = None
     """Set on the object whose writing was a commit."""
     is_gzipped: bool = False
+    created_at: float = 0.0
 
 
 class AbsentError(StorageError):

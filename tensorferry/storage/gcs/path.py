@@ -102,7 +102,7 @@ class _View:
 def _enter(listing: _Listing, name: str, found: Object) -> None:
     if not name:
         listing.has_placeholder = True
-    elif not name.endswith(_HADOOP_FOLDER):
+    elif not name.endswith(_HADOOP_FOLDER) and name != journal.PLAIN_COMMIT:
         listing.files[name] = found
 
 

@@ -1,0 +1,126 @@
+"""Copy a checkpoint's files as they are, all or nothing, between any two of disk and bucket."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import google_crc32c
+import numpy as np
+
+from tensorferry.dtypes import NDArray
+from tensorferry.errors import DestinationError, storage_errors
+from tensorferry.machine import memory_budget
+from tensorferry.parallel import Job, Runner
+from tensorferry.readers import locate, open_checkpoint, series
+from tensorferry.serializer.manifest import COMMIT_MARKER, MANIFEST
+from tensorferry.serializer.uploads import MAX_PART_BYTES
+from tensorferry.stages.occupancy import is_occupied, require_writable
+from tensorferry.stages.publish import MARKER_TEXT
+from tensorferry.storage import local
+from tensorferry.storage.commit import transaction
+from tensorferry.storage.gcs.file import GcsFile
+from tensorferry.storage.gcs.path import GcsPath
+from tensorferry.storage.gcs.upload import Upload
+from tensorferry.storage.paths import (
+    AnyPath,
+    File,
+    create_files,
+    destination_path,
+    files_under,
+    inside,
+    is_within,
+    open_file,
+    source_path,
+)
+from tensorferry.types import PathLike, Result
+
+
+def copy(source: PathLike, destination: PathLike, *, step: int | None = None, overwrite: bool = False) -> Result:
+    """Make `destination` a copy of one checkpoint: a step with all its items, an item, or a Hugging Face folder.
+
+    Of a root, the latest step or `step` is copied. Returns `uri`, `source`, `step`, `files`, `bytes` and `skipped`.
+    """
+    started = time.monotonic()
+    with storage_errors():
+        origin, number = locate.find_step(source_path(source), step)
+        target = destination_path(destination)
+        if is_within(target, origin.resolve()) or is_within(origin.resolve(), target):
+            raise DestinationError(f"The destination {target} overlaps the source {origin}. Choose a separate folder.")
+        files, markers = _contents(origin)
+        with transaction(target) as current:
+            target = current.destination
+            if not (skipped := is_occupied(target) and _is_copy(target, files, markers)):
+                require_writable(target, overwrite=overwrite)
+                manifests = [name for name in files if name.rpartition("/")[2] == MANIFEST]
+                staging = current.begin(target, target / manifests[0] if len(manifests) == 1 else None)
+                _copy_files(files, staging)
+                create_files(staging, dict.fromkeys(markers, MARKER_TEXT))
+                current.commit()
+    return {
+        "uri": str(target),
+        "source": str(origin),
+        "step": number,
+        "files": len(files),
+        "bytes": sum(file.size for file in files.values()),
+        "skipped": skipped,
+        "seconds": round(time.monotonic() - started, 3),
+    }
+
+
+def _contents(origin: AnyPath) -> tuple[dict[str, File], set[str]]:
+    """The files, and the markers to add: Orbax needs none on a disk, but in a bucket it deletes a step without one."""
+    paths = {origin.name: origin} if origin.is_file() else files_under(origin)
+    files = {name: open_file(path) for name, path in paths.items() if not series.is_temporary(name)}
+    # Opening them finds a file that is missing or short, which a copy with a marker would pass off as finished.
+    if locate.format_of(origin):
+        wanted = [""] if open_checkpoint(origin).format in ("tensorferry", "orbax") else []
+    else:
+        wanted = [""]
+        for item in locate.require_items(origin):
+            open_checkpoint(origin / item)
+            wanted.append(f"{item}/")
+    return files, {folder + COMMIT_MARKER for folder in wanted} - files.keys()
+
+
+def _is_copy(target: AnyPath, files: dict[str, File], markers: set[str]) -> bool:
+    found = {name: open_file(path) for name, path in files_under(target).items()} if target.is_dir() else {}
+    if found.keys() != files.keys() | markers or any(found[name].size != file.size for name, file in files.items()):
+        return False
+    return all(_crc32c(found[name]) == _crc32c(file) for name, file in files.items())
+
+
+def _crc32c(file: File) -> int:
+    if isinstance(file, GcsFile):
+        return file.source.crc32c
+    crc = 0
+    for offset, length in _ranges(file):
+        crc = google_crc32c.extend(crc, file.read(offset, length))
+    return crc
+
+
+def _ranges(file: File) -> list[tuple[int, int]]:
+    return [(offset, min(MAX_PART_BYTES, file.size - offset)) for offset in range(0, file.size or 1, MAX_PART_BYTES)]
+
+
+def _copy_files(files: dict[str, File], staging: AnyPath) -> None:
+    jobs = []
+    if not isinstance(staging, GcsPath):
+        local.require_space(staging, sum(file.size for file in files.values()), "the copy")
+        create_files(staging, dict.fromkeys(files, b""))
+    for name, file in files.items():
+        path = inside(staging, name)
+        if isinstance(path, GcsPath) and isinstance(file, GcsFile):
+            jobs.append(Job(partial(file.copy_to, path)))
+            continue
+        put = Upload(path, file.size).put if isinstance(path, GcsPath) else partial(local.write_range, path)
+        jobs += [Job(partial(_copy_range, file, offset, length, put), 3 * length) for offset, length in _ranges(file)]
+    Runner(memory_budget()).run(jobs)
+    for name, file in files.items():
+        if isinstance(file, GcsFile) and not isinstance(staging, GcsPath):
+            file.require_crc32c(_crc32c(open_file(staging / name)))
+
+
+def _copy_range(file: File, offset: int, length: int, put: Callable[[list[NDArray], int], object]) -> None:
+    data = np.empty(length, np.uint8)
+    file.read_into([data], offset)
+    put([data], offset)
