@@ -19,7 +19,10 @@ from jax.sharding import PartitionSpec as P
 import tensorferry
 from tensorferry import DataProcessor, JaxDataProcessor, MappingError, RequestError
 from tensorferry.serving import bundle, comparison, examples, signature
+from tensorferry.storage.identity import Identity, acting_as
 from tests.support import ROOT, read_orbax, run_python
+
+pytest_plugins = ["tests.gcs.fixtures"]
 
 W = np.random.default_rng(0).random((8, 4), np.float32)
 X = np.random.default_rng(1).random((6, 8), np.float32)
@@ -259,3 +262,26 @@ def test_generated_sizes_meet_their_constraints(low, room, multiple):
     constraints = [f"a >= {low}", f"a <= {low + room}", f"mod(b, {multiple}) == 0", "c >= a + 1"]
     sizes = examples._sizes({"a": 2, "b": 3, "c": 4}, constraints)
     assert low <= sizes["a"] <= low + room and sizes["b"] % multiple == 0 and sizes["c"] > sizes["a"]
+
+
+def test_sparse_and_ragged_weights(tmp_path):
+    import scipy.sparse
+    from jax.experimental import sparse
+
+    rows = tensorferry.Ragged(jnp.arange(3.0), jnp.array([0, 1, 3]))
+    tensorferry.save(tmp_path / "c", {"w": sparse.BCOO.fromdense(W), "s": scipy.sparse.csr_array(W), "rows": rows})
+
+    def function(tree, x):
+        return x @ tree["w"] + x @ tree["s"].toarray() + tree["rows"].values.sum()
+
+    tensorferry.export(tmp_path / "c", tmp_path / "out", function=function, inputs="f32[6, 8]")
+    np.testing.assert_allclose(tensorferry.load_exported(tmp_path / "out")(X), 2 * X @ W + 3, rtol=1e-6)
+
+
+def test_a_bundle_in_a_bucket_is_checked_as_the_caller(gcs, accounts, tmp_path):
+    (tmp_path / "machine.json").unlink()  # leaves no default credentials
+    with acting_as(Identity(key=json.dumps(accounts.key("exporter@test")))):
+        tensorferry.save(gcs / "run", {"w": W})
+        results = [tensorferry.export(gcs / "run", gcs / "out", function=linear, inputs="f32[n, 8]") for _ in range(2)]
+        np.testing.assert_allclose(tensorferry.load_exported(gcs / "out")(X), X @ W, rtol=1e-6)
+    assert [(each["skipped"], each["validation"]["examples"]) for each in results] == [(False, 2), (True, 2)]

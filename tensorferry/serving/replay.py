@@ -1,6 +1,6 @@
 """Run an export in a fresh process, which has neither the model's code nor its source.
 
-The job and the outputs pass through a private folder. A SavedModel's process cannot import JAX.
+The job, which may hold a Google key, goes to its standard input. A SavedModel's process cannot import JAX.
 """
 
 import os
@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry.errors import RequestError, StageError
+from tensorferry.errors import RequestError, StageError, StorageError, TensorferryError
+from tensorferry.storage import identity
 
 _LOG_CHARACTERS = 1500
 
@@ -26,12 +27,11 @@ def run(
     """The outputs of each call, which is a signature's name and its inputs."""
     python_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
     with tempfile.TemporaryDirectory() as private:
-        job, answer = Path(private, "job"), Path(private, "answer")
-        job.write_bytes(pickle.dumps((format, str(folder), calls, platform)))
+        answer = Path(private, "answer")
         done = subprocess.run(
-            [sys.executable, "-P", "-m", __name__, job, answer],
+            [sys.executable, "-P", "-m", __name__, answer],
             env={**os.environ, **environment, "PYTHONPATH": python_path},
-            stdin=subprocess.DEVNULL,
+            input=pickle.dumps((format, str(folder), calls, platform, identity.current())),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
@@ -40,8 +40,8 @@ def run(
             log = done.stdout.decode(errors="replace")[-_LOG_CHARACTERS:]
             raise StageError(f"The process that checks the export ended with status {done.returncode}{cause}. {log}")
         outputs = pickle.loads(answer.read_bytes())
-    if isinstance(outputs, str):
-        raise RequestError(outputs)
+    if isinstance(outputs, TensorferryError):
+        raise outputs
     return outputs
 
 
@@ -74,14 +74,17 @@ def _saved_model(folder: str, _: str) -> Callable[[str, Any], Any]:
     return call
 
 
-def _main(job: str, answer: str) -> None:
-    format, folder, calls, platform = pickle.loads(Path(job).read_bytes())
-    outputs: list[Any] | str
+def _main(answer: str) -> None:
+    format, folder, calls, platform, caller = pickle.load(sys.stdin.buffer)
+    outputs: list[Any] | TensorferryError
     try:
-        call = {"stablehlo": _stablehlo, "saved_model": _saved_model}[format](folder, platform)
+        with identity.acting_as(caller):
+            call = {"stablehlo": _stablehlo, "saved_model": _saved_model}[format](folder, platform)
         outputs = [call(name, inputs) for name, inputs in calls]
     except Exception as error:
-        outputs = f"{type(error).__name__}: {str(error)[-_LOG_CHARACTERS:]}"
+        # A failure to read the export may pass, and says nothing of the export.
+        kind = StorageError if isinstance(error, StorageError) else RequestError
+        outputs = kind(f"{type(error).__name__}: {str(error)[-_LOG_CHARACTERS:]}")
     Path(answer).write_bytes(pickle.dumps(outputs))
 
 

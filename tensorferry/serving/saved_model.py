@@ -1,29 +1,21 @@
-"""A TensorFlow SavedModel: the JAX links go through jax2tf, and the weights are variables, outside the graph."""
+"""A signature as a SavedModel holds it: TensorFlow's links as they are, and JAX's through jax2tf."""
 
 import importlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, groupby
-from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from tensorferry.checkpoint import TreePath
-from tensorferry.errors import RequestError, StorageError, TensorferryError
-from tensorferry.loaders import direct
+from tensorferry.errors import RequestError
 from tensorferry.serving import signature, stablehlo, tf_state
 from tensorferry.serving.chain import Chain, Link, with_paths
 from tensorferry.serving.description import Interface
 from tensorferry.serving.extra import tensorflow
 from tensorferry.serving.tf_processor import concrete_function, tensor_spec
 from tensorferry.serving.weights import Weights
-from tensorferry.types import Progress
-from tensorferry.units import MiB
-
-_WAVE_BYTES = 64 * MiB  # TensorFlow copies what it is given, so this much is held twice
 
 
 class Program:
@@ -131,37 +123,3 @@ def _flat(pairs: Iterator[tuple[TreePath, Any]]) -> dict[str, Any]:
                 raise RequestError(f"Two tensors of a signature would both be named {name!r}. Rename one of them.")
             named[name] = leaf
     return named
-
-
-def write(programs: Sequence[Program], weights: Weights, folder: Path, progress: Progress | None) -> None:
-    """Holds the weights once, as TensorFlow's variables."""
-    tf = tensorflow()
-    try:
-        root = tf.Module()
-        root.weights = variables = _variables(weights, progress)
-        root.processors = [each for program in programs for each in program.saved]
-        signatures = {each.chain.definition.name: each.concrete(list(variables.values())) for each in programs}
-        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(root, str(folder), signatures, options)
-    except (TensorferryError, OSError):
-        raise
-    except Exception as error:
-        is_io = isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.UnknownError)
-        raise (StorageError if is_io else RequestError)(
-            f"TensorFlow {tf.__version__} cannot save the program of JAX {jax.__version__}: "
-            f"{type(error).__name__}: {error}"
-        ) from error
-
-
-def _variables(weights: Weights, progress: Progress | None) -> dict[str, Any]:
-    tf, targets = tensorflow(), weights.targets()
-    ends, variables = list(accumulate(target.tensor.nbytes for target in targets)), {}
-    for _, positions in groupby(range(len(targets)), lambda position: ends[position] // _WAVE_BYTES):
-        wave = [targets[position] for position in positions]
-        with tf.device("CPU"):
-            for target, array in zip(wave, direct.load(wave, _WAVE_BYTES), strict=True):
-                name = "weights/" + re.sub(r"[^\w./-]", "_", target.name, flags=re.ASCII)
-                variables[target.name] = tf.Variable(np.asarray(array), trainable=False, name=name)
-        if progress:
-            progress(ends[len(variables) - 1], ends[-1])
-    return variables

@@ -10,14 +10,16 @@ from jax.sharding import Mesh
 
 from tensorferry import boxes
 from tensorferry.casting import change_dtype
-from tensorferry.checkpoint import Array, Checkpoint, TreePath, name_of, nest
+from tensorferry.checkpoint import Array, Checkpoint, Leaf, TreePath, name_of, nest
 from tensorferry.dtypes import DType
 from tensorferry.layouts.keep import cast_leaves
 from tensorferry.loaders.direct import Target
-from tensorferry.schema import SCHEMAS
+from tensorferry.schema import COMPOSITE_SCHEMAS, SCHEMAS, composites
+from tensorferry.schema.base import Parts, stored
+from tensorferry.schema.sparse import SparseSchema
 from tensorferry.serving import placement
 from tensorferry.serving.placement import Axes
-from tensorferry.tensor import Stored, evaluate
+from tensorferry.tensor import evaluate
 from tensorferry.types import TensorKind
 
 
@@ -28,8 +30,7 @@ def arrays_of(checkpoint: Checkpoint) -> dict[TreePath, Array]:
 
 
 def target(path: TreePath, leaf: Array, dtype: DType, sharding: jax.sharding.Sharding | None) -> Target:
-    assert isinstance(leaf.tensor, Stored)
-    return Target(name_of(path), leaf.tensor, dtype, sharding)
+    return Target(name_of(path), stored(leaf), dtype, sharding)
 
 
 class Weights:
@@ -60,21 +61,27 @@ class Weights:
                         change_dtype(values, each.dtype, each.name)
 
     def tree(self, arrays: Sequence[Any]) -> Any:
-        """What `load` would return, around `arrays`."""
-        given = dict(zip(self._arrays, arrays, strict=True))
+        """What `load` would return, around `arrays`. A SciPy matrix cannot be traced, so it is a constant."""
+        given = {id(leaf): array for leaf, array in zip(self._arrays.values(), arrays, strict=True)}
 
-        def value(path: TreePath, leaf: Array) -> Any:
-            array = given[path] if path in given else evaluate(leaf.tensor, boxes.whole(leaf.tensor.shape))
-            return SCHEMAS[leaf.kind].decode(leaf, array)
+        def data(leaf: Array, *, traced: bool = True) -> Any:
+            is_given = traced and id(leaf) in given
+            return given[id(leaf)] if is_given else evaluate(leaf.tensor, boxes.whole(leaf.tensor.shape))
 
-        leaves = self.checkpoint.leaves.items()
-        return nest((path, value(path, leaf) if isinstance(leaf, Array) else leaf.value()) for path, leaf in leaves)
+        def value(leaf: Leaf | Parts) -> Any:
+            if isinstance(leaf, Parts):
+                schema = COMPOSITE_SCHEMAS[leaf.composite.kind]
+                is_scipy = isinstance(schema, SparseSchema) and leaf.composite.form in schema.scipy_forms
+                return schema.decode(leaf, [data(part, traced=not is_scipy) for part in leaf.arrays])
+            return SCHEMAS[leaf.kind].decode(leaf, data(leaf)) if isinstance(leaf, Array) else leaf.value()
+
+        return nest((path, value(leaf)) for path, leaf in composites.gather(self.checkpoint.leaves).items())
 
     def targets(self, mesh: Mesh | None = None) -> list[Target]:
         """How to load the arrays from the source: onto `mesh`, or as NumPy arrays."""
-        stored = self.source.arrays()
+        source = self.source.arrays()
         return [
-            target(path, stored[path], array.dtype, None if mesh is None else placement.sharding(leaf.sharding, mesh))
+            target(path, source[path], array.dtype, None if mesh is None else placement.sharding(leaf.sharding, mesh))
             for (path, leaf), array in zip(self._arrays.items(), self.abstract, strict=True)
         ]
 

@@ -17,7 +17,7 @@ from tensorferry.errors import RequestError, UsageError, storage_errors
 from tensorferry.layouts.translation import Translation
 from tensorferry.machine import memory_budget
 from tensorferry.readers import open_checkpoint
-from tensorferry.serving import bundle, chain, description, placement, saved_model, signature, stablehlo
+from tensorferry.serving import bundle, chain, description, placement, saved_model, signature, stablehlo, tf_writer
 from tensorferry.serving.chain import Chain, Definition
 from tensorferry.serving.description import Description, Interface
 from tensorferry.serving.extra import tensorflow
@@ -177,7 +177,7 @@ def _write_saved_model(
     size_bytes = sum(array.size * array.dtype.itemsize for array in weights.abstract)
 
     def build(folder: Path) -> None:
-        saved_model.write(programs, weights, folder, progress)
+        tf_writer.write(programs, weights, folder, progress)
         create_files(folder, {f"{versions.EXTRAS}/{description.FILE}": described.encode()})
 
     folder, written = versions.publish(
