@@ -108,8 +108,6 @@ class Checkpoint:
     provenance: dict[str, Any] = field(default_factory=dict)
     side_files: Mapping[str, bytes] = field(default_factory=dict)
     """Files that travel with the tensors, by relative path. A reader may load them lazily."""
-    other_items: Sequence[str] = ()
-    """The folders beside this item in its step."""
     stamp: str = ""
     """Differs whenever the stored content differs."""
 

@@ -51,10 +51,11 @@ def test_they_follow_a_model_and_never_displace_its_files(tmp_path, llama):
     clashing = {"config.json": "{}", "base/x": "x", "d": "d"}
     put(tmp_path / "a/0", {STATS: "[1]", **clashing})
     tensorferry.convert(tmp_path / "a", tmp_path / "b", to="tunix")
-    tensorferry.convert(tmp_path / "b", tmp_path / "c", to="huggingface")
-    assert (tmp_path / "c" / STATS).read_text() == "[1]" and read_config(tmp_path / "c") == read_config(llama)
-    assert json.loads((tmp_path / "c/step_files/config.json").read_text()) == {}
-    assert (tmp_path / "c/step_files/base/x").exists() and tensorferry.verify(tmp_path / "b")["ok"]
+    item = tmp_path / "b/0/model_params"
+    assert (item / STATS).read_text() == "[1]" and json.loads((item / "step_files/config.json").read_text()) == {}
+    assert (item / "step_files/base/x").exists() and tensorferry.verify(tmp_path / "b")["ok"]
+    assert "the step's assets" in tensorferry.convert(tmp_path / "b", tmp_path / "c", to="huggingface")["left_out"]
+    assert not (tmp_path / "c/assets").exists() and read_config(tmp_path / "c") == read_config(llama)
 
 
 def test_a_folder_that_is_no_step_gives_only_what_releases_have(tmp_path):

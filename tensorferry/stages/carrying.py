@@ -25,6 +25,10 @@ def carry(source: Checkpoint, translation: Translation, budget_bytes: int) -> tu
         name: source.side_files[name] for name in source.provenance.get(CARRIED, ()) if name in source.side_files
     }
     found = beside_item(source)
+    if translation.plain_file:  # such a folder is made to be published, and a run's config can hold secrets
+        for name in dict.fromkeys([*found.others, *found.files, *(path.partition("/")[0] for path in carried)]):
+            report.leave_out(f"the step's {name}")
+        return translation, []
     for name in found.others:
         report.leave_out(f"the step's {name}")
     sizes = {name: sum(file.size for file in files.values()) for name, files in found.files.items()}

@@ -9,6 +9,7 @@ from typing import Any
 from tensorferry.checkpoint import Checkpoint
 from tensorferry.dtypes import parse_floating_dtype
 from tensorferry.errors import RequestError, UsageError, storage_errors
+from tensorferry.hosts import Hosts
 from tensorferry.layouts import families, keep, translate
 from tensorferry.layouts.base import Base
 from tensorferry.layouts.lora import PEFT_CONFIG, PEFT_WEIGHTS
@@ -22,11 +23,13 @@ from tensorferry.stages.requests import ConvertRequest
 from tensorferry.stages.transfer import transfer
 from tensorferry.storage import hub
 from tensorferry.storage.paths import source_path
+from tensorferry.team.protocol import Team
 from tensorferry.types import PathLike, Progress, Result
 from tensorferry.units import parse_size
 
 _HUB_PATTERNS = (*HUGGINGFACE_PATTERNS, "model*.safetensors*", PEFT_WEIGHTS)
 _TARGET_ALIASES = {"hf": "huggingface", "hugging-face": "huggingface", "maxtext-scanned": "maxtext"}
+_ARRIVAL_S = 7 * 24 * 3600.0  # a host may wait for its machine, and the pool notices any that dies
 _ROPE_ORDERS = ("interleaved", "split")
 
 
@@ -62,7 +65,17 @@ def convert(
     return run(requests.build(ConvertRequest, **fields), progress)
 
 
-def run(request: ConvertRequest, progress: Progress | None = None) -> Result:
+def run(request: ConvertRequest, progress: Progress | None = None, *, hosts: Hosts | None = None) -> Result:
+    """With `hosts`, each of them makes this call and writes its share, and all return the same result."""
+    if hosts is None or hosts.count == 1 or request.dry_run:
+        return _run(request, None, progress)
+    from tensorferry.team.http_board import team_of  # its server takes a while to import
+
+    with team_of(hosts, _ARRIVAL_S) as team:
+        return _run(request, team, progress)
+
+
+def _run(request: ConvertRequest, team: Team | None, progress: Progress | None) -> Result:
     to = _choice("to", request.to, TARGETS, _TARGET_ALIASES)
     rope_order = _choice("rope_order", request.rope_order, _ROPE_ORDERS, {})
     dtype = None if request.dtype is None else parse_floating_dtype(request.dtype)
@@ -71,7 +84,7 @@ def run(request: ConvertRequest, progress: Progress | None = None) -> Result:
 
     with storage_errors(), gc_paused():
         table = None if request.mapping is None else families.read_table(request.mapping)
-        whole, origin = _open(request.source, request.step, request.item)
+        whole, origin = _open_as_leader_does(request, team)
         source = whole.select(request.patterns).rename(request.rename)
         adapter, adapter_origin = (None, None) if request.lora is None else _open_adapter(request, whole, origin)
         own_base = Base.of(source.side_files, origin)
@@ -108,8 +121,18 @@ def run(request: ConvertRequest, progress: Progress | None = None) -> Result:
             max_file_bytes=max_file_bytes,
             base_path=source_path(base.origin) if base and base_is_local else None,
             dry_run=request.dry_run,
+            team=team,
             progress=progress,
         )
+
+
+def _open_as_leader_does(request: ConvertRequest, team: Team | None) -> tuple[Checkpoint, str]:
+    """The latest step may be another by the time that the last host starts."""
+    step = team.broadcast() if team and not team.is_leader else request.step
+    checkpoint, origin = _open(request.source, step, request.item)
+    if team and team.is_leader:
+        team.broadcast(checkpoint.step)
+    return checkpoint, origin
 
 
 def _open(uri: str, step: int | None, item: str | None) -> tuple[Checkpoint, str]:

@@ -14,19 +14,24 @@ import tensorferry
 from tensorferry.checkpoint import Checkpoint, name_of
 from tensorferry.derived import Expected
 from tensorferry.dtypes import NAMES
-from tensorferry.errors import DestinationError, TensorferryError
+from tensorferry.errors import DestinationError, StorageError, TensorferryError
+from tensorferry.layouts.base import CONFIG
+from tensorferry.layouts.lora import PEFT_WEIGHTS
 from tensorferry.layouts.translation import Translation
 from tensorferry.machine import memory_budget, worker_count
 from tensorferry.readers import native
-from tensorferry.serializer import scratch, writer
+from tensorferry.serializer import data_files, scratch, shares, writer
 from tensorferry.serializer.executor import drain
-from tensorferry.serializer.writer import SoleOutput
+from tensorferry.serializer.joint import Share
+from tensorferry.serializer.shares import Part
+from tensorferry.serializer.writer import Output, SoleOutput
 from tensorferry.stages.budget import working_budget
 from tensorferry.stages.occupancy import require_writable
 from tensorferry.stages.publish import publish
 from tensorferry.stages.requests import ConvertRequest, ExportRequest
 from tensorferry.storage.local import local_path
 from tensorferry.storage.paths import AnyPath, destination_path, is_within
+from tensorferry.team.protocol import Team
 from tensorferry.tensor import sources
 from tensorferry.types import Progress, Result
 
@@ -41,6 +46,7 @@ def transfer(
     max_file_bytes: int | None = None,
     base_path: AnyPath | None = None,
     dry_run: bool = False,
+    team: Team | None = None,
     check: Callable[[AnyPath], None] | None = None,
     progress: Progress | None = None,
 ) -> Result:
@@ -62,41 +68,68 @@ def transfer(
     tensor_count = max(len(source.leaves), len(checkpoint.leaves))
     side_bytes = sum(map(len, checkpoint.side_files.values()))
     budget_bytes, process_bytes = working_budget(memory_budget(request.memory), tensor_count, 2 * side_bytes)
-    output = writer.prepare(
-        checkpoint, budget_bytes=budget_bytes, max_file_bytes=max_file_bytes, plain_file=translation.plain_file
-    )
-    plan = output.plan
+    layout: dict[str, Any] = {"max_file_bytes": max_file_bytes, "plain_file": translation.plain_file}
+    planned: SoleOutput | Share
+    if team is None:
+        planned = writer.prepare(checkpoint, budget_bytes=budget_bytes, **layout)
+    else:
+        planned = Share(
+            team, checkpoint, _own_parts(team, checkpoint, translation), budget_bytes=budget_bytes, **layout
+        )
+    plan = planned.plan
     scratch_folder = None if request.scratch is None else local_path(request.scratch)
     if plan.scratch_bytes:
         scratch_folder = scratch.choose_folder(scratch_folder, destination, plan.scratch_bytes, plan.write_bytes)
 
     step, item = translation.inner or (source.step, None)
+    sizes = [leaf.tensor.nbytes for leaf in checkpoint.arrays().values()]
     result = {
         "uri": str(destination.joinpath(*map(str, translation.inner or ()))),
         "step": step,
         "item": item,
         "source": provenance["source"],
-        "tensors": len(plan.entries),
-        "bytes": plan.write_bytes,
+        "tensors": len(sizes),
+        "bytes": sum(sizes),
         "left_out": list(translation.report.left_out),
         "notes": translation.report.notes,
     }
+
+    def commit(output: Output) -> Result:
+        written = publish(
+            output,
+            destination,
+            inner=translation.inner,
+            overwrite=request.overwrite,
+            already_done=partial(_holds, checkpoint, budget_bytes, scratch_folder, compare=not request.overwrite),
+            before_writing=partial(drain, translation.report.checks, budget_bytes, scratch_folder),
+            check=check,
+            scratch=scratch_folder,
+            progress=progress,
+        )
+        return result | {"skipped": not written, "seconds": round(time.monotonic() - started, 3)}
+
+    if isinstance(planned, Share):
+        return planned.write(commit, scratch_folder, progress)
     if dry_run:
-        described = _describe(output, inputs, process_bytes)
+        described = _describe(planned, inputs, process_bytes)
         pending = {"data_checks": len(translation.report.checks)}
         return result | {"plan": described | pending | {"obstacle": _obstacle(destination, translation, request)}}
-    written = publish(
-        output,
-        destination,
-        inner=translation.inner,
-        overwrite=request.overwrite,
-        already_done=partial(_holds, checkpoint, budget_bytes, scratch_folder, compare=not request.overwrite),
-        before_writing=partial(drain, translation.report.checks, budget_bytes, scratch_folder),
-        check=check,
-        scratch=scratch_folder,
-        progress=progress,
+    return commit(planned)
+
+
+def _own_parts(team: Team, checkpoint: Checkpoint, translation: Translation) -> list[Part]:
+    ours = data_files.content_of(checkpoint)
+    if team.broadcast(ours) != ours:
+        raise StorageError(
+            f"Hosts 0 and {team.index} see different sources at {checkpoint.provenance['source']}. Either it has just "
+            "changed, or they do not share the storage that holds it."
+        )
+    count = 1 if translation.plain_file == PEFT_WEIGHTS else team.count  # PEFT reads a single file
+    tensors = [leaf.tensor for leaf in checkpoint.arrays().values()]
+    divided = shares.of_stored(
+        tensors, count, may_cut=not translation.plain_file and CONFIG not in checkpoint.side_files
     )
-    return result | {"skipped": not written, "seconds": round(time.monotonic() - started, 3)}
+    return divided[team.index] if team.index < count else []
 
 
 def _require_apart(source: AnyPath, destination: AnyPath) -> None:

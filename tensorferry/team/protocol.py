@@ -19,6 +19,7 @@ from tensorferry.errors import StageError, TensorferryError
 
 _SILENCE_S = 60.0  # far longer than any one call holds the GIL
 _TICK_S = 1.0
+_LATE_TICKS = 10  # how long a leader that has failed stays to tell processes that it has not yet heard from
 
 
 class UnreachableError(Exception):
@@ -69,10 +70,10 @@ class Team:
 
     def broadcast(self, value: Any = None, kind: Any = Any) -> Any:
         """The leader's `value`, on every process."""
-        key = f"{next(self._rounds)}/0"
+        number = next(self._rounds)
         if not self.is_leader:
-            return msgspec.msgpack.decode(self._receive(key), type=kind)
-        self._send(key, msgspec.msgpack.encode(value))
+            return msgspec.msgpack.decode(self._receive(number, 0), type=kind)
+        self._send(number, value)
         return value
 
     def lead(self, function: Callable[[], Any]) -> Any:
@@ -83,9 +84,9 @@ class Team:
         """Every process's `value` on the leader, and nothing on the others."""
         number = next(self._rounds)
         if not self.is_leader:
-            self._send(f"{number}/{self.index}", msgspec.msgpack.encode(value))
+            self._send(number, value)
             return []
-        messages = (self._receive(f"{number}/{index}") for index in range(1, self.count))
+        messages = (self._receive(number, index) for index in range(1, self.count))
         return [value, *(msgspec.msgpack.decode(message, type=kind) for message in messages)]
 
     def end(self, error: BaseException | None) -> None:
@@ -100,10 +101,11 @@ class Team:
         with suppress(UnreachableError):
             if not self.is_leader:
                 self._board.put(f"left/{self.index}", b"1")
+            deadline = time.monotonic() + _LATE_TICKS * self._tick_s
             for index in range(1, self.count if self.is_leader else 0):
-                is_expected = error is None or index in self._heard
-                while is_expected and index not in self._lost and not self._board.get(f"left/{index}", self._tick_s):
-                    pass
+                while index not in self._lost and (index in self._heard or time.monotonic() < deadline):
+                    if self._board.get(f"left/{index}", self._tick_s):
+                        break
         self._ended.set()
         self._watcher.join(self._silence_s)
         if self.is_leader:
@@ -112,17 +114,19 @@ class Team:
         if cause and isinstance(error, Exception) and error is not cause and getattr(error, "retryable", False):
             raise cause from error  # ours followed from theirs, as when the leader has removed the files
 
-    def _send(self, key: str, message: bytes) -> None:
+    def _send(self, number: int, value: Any) -> None:
+        key, message = f"{number}/{self.index}", msgspec.msgpack.encode(value)
         while True:
             with suppress(UnreachableError):
                 return self._board.put(key, message)
             self.check()
             time.sleep(self._tick_s / 10)
 
-    def _receive(self, key: str) -> bytes:
+    def _receive(self, number: int, sender: int) -> bytes:
         while True:
             try:
-                if (message := self._board.get(key, self._tick_s)) is not None:
+                if (message := self._board.get(f"{number}/{sender}", self._tick_s)) is not None:
+                    self._heard.setdefault(sender, (b"", time.monotonic()))
                     return message
             except UnreachableError:
                 time.sleep(self._tick_s / 10)
