@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import subprocess
+import threading
 import venv
 
 import numpy as np
@@ -17,7 +18,7 @@ import tensorferry
 from tensorferry import StageError
 from tests.pools.harness import no_retry
 from tests.processes import is_gone, wait_until
-from tests.support import ROOT, flip_byte, python_command, read_safetensors
+from tests.support import ROOT, flip_byte, python_command, read_orbax, read_safetensors
 
 pytest_plugins = ["tests.gcs.fixtures"]
 
@@ -59,6 +60,13 @@ def test_each_line_is_relayed_once_and_in_order(pool):
     assert lines == [*(line for number in range(200) for line in (f"line {number}", "again")), "no newline"]
 
 
+def test_a_save_on_two_hosts(pool):
+    pool.connect(2)
+    tree = read_orbax(pool.run(pool.save("sharded"))["uri"])
+    np.testing.assert_array_equal(tree["weights"], np.arange(24).reshape(8, 3))
+    assert (tree["total"], tree["hosts"]) == (276, 2)
+
+
 def test_a_conversion_takes_one_host_and_damage_is_not_retried(pool):
     pool.connect(2)
     tensorferry.save(source := pool.folder / "source", {"w": np.ones(4, "float32")})
@@ -77,6 +85,17 @@ def test_when_one_host_fails_all_stop_and_its_error_is_the_tasks(pool):
     with pytest.raises(StageError, match="Host 1 of 2: ZeroDivisionError: the loss diverged"):
         task.result(60)
     assert any(line.startswith("[host 1]") and "stage_functions.py" in line for line in pool.log)
+
+
+def test_a_preemption_stops_all_hosts_and_the_retry_succeeds(pool):
+    pool.connect(2)
+    task = pool.start(pool.gated())
+    pool.preempt(1, pool.pids(2)[1])
+    with pytest.raises(StageError, match=r"Host 1 of 2 .*preempted"):
+        task.result(60)
+    pool.assert_nothing_is_left()
+    pool.release()
+    assert tensorferry.load(pool.run(pool.gated(), try_number=2)["uri"]) == {"opened": True}
 
 
 def test_a_retry_after_airflow_crashed_never_runs_beside_the_first_try(pool):
@@ -133,6 +152,16 @@ def test_killing_the_task_removes_the_job(pool):
     operator.on_kill()
     with pytest.raises(StageError, match="was stopped"):
         task.result(60)
+    pool.assert_nothing_is_left()
+
+
+def test_a_timeout_on_the_worker_removes_the_job(pool):
+    from airflow.sdk.exceptions import AirflowTaskTimeout
+    from airflow.sdk.execution_time.timeout import timeout
+
+    threading.Thread(target=lambda: (pool.pids(1), os.kill(os.getpid(), signal.SIGALRM))).start()
+    with pytest.raises(AirflowTaskTimeout), timeout(180):
+        pool.gated().execute(pool.context())
     pool.assert_nothing_is_left()
 
 
