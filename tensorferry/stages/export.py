@@ -26,7 +26,7 @@ from tensorferry.serving.weights import Weights
 from tensorferry.stages import requests, versions
 from tensorferry.stages.requests import ExportRequest
 from tensorferry.stages.signatures import FIELDS, definitions
-from tensorferry.stages.transfer import _require_apart, transfer
+from tensorferry.stages.transfer import require_apart, transfer
 from tensorferry.storage.paths import create_files, destination_path
 from tensorferry.types import PathLike, Progress, Result
 
@@ -161,7 +161,7 @@ def _write_saved_model(
     request: ExportRequest, weights: Weights, chains: list[Chain], platforms: list[str], progress: Progress | None
 ) -> tuple[Result, Description, Validation | None]:
     source, base = weights.source, destination_path(request.destination)
-    _require_apart(destination_path(source.uri), base)
+    require_apart(destination_path(source.uri), base)
     programs = [saved_model.Program(each, weights, platforms) for each in chains]
     described = description.of(
         {each.chain.definition.name: each.interface for each in programs},

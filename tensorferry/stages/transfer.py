@@ -54,7 +54,7 @@ def transfer(
     started, source = time.monotonic(), inputs[0]
     destination = destination_path(request.destination)
     for each in inputs:
-        _require_apart(destination_path(each.uri), destination)
+        require_apart(destination_path(each.uri), destination)
     if base_path and is_within(base_path.resolve(), destination):
         raise DestinationError(f"The destination {destination} holds the base. Choose a separate folder.")
     digest = xxh3_128(msgspec.json.encode([tensorferry.__version__, recipe, max_file_bytes]))
@@ -132,7 +132,7 @@ def _own_parts(team: Team, checkpoint: Checkpoint, translation: Translation) -> 
     return divided[team.index] if team.index < count else []
 
 
-def _require_apart(source: AnyPath, destination: AnyPath) -> None:
+def require_apart(source: AnyPath, destination: AnyPath) -> None:
     if is_within(destination, source) or is_within(source, destination):
         raise DestinationError(f"The destination {destination} overlaps the source {source}. Choose a separate folder.")
 
