@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import save
+
+from tensorferry.storage.paths import replace_file, source_path
 
 SMALL_CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -25,11 +27,10 @@ SMALL_CONFIG = {
 def choose(model: str | None, folder: str) -> str:
     """A source for `convert`: the named model, or a small random one written to `folder`."""
     if model:
-        return model if Path(model).expanduser().exists() else f"hf://{model.removeprefix('hf://')}"
-    path = Path(folder).expanduser()
-    path.mkdir(parents=True, exist_ok=True)
-    (path / "config.json").write_text(json.dumps(SMALL_CONFIG, indent=2))
-    save_file(_random_weights(SMALL_CONFIG), path / "model.safetensors", metadata={"format": "pt"})
+        return model if "://" in model or Path(model).expanduser().exists() else f"hf://{model}"
+    path = source_path(folder)
+    replace_file(path / "config.json", json.dumps(SMALL_CONFIG, indent=2).encode())
+    replace_file(path / "model.safetensors", save(_random_weights(SMALL_CONFIG), metadata={"format": "pt"}))
     return str(path)
 
 

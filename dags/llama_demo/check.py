@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 from itertools import combinations
-from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import jax
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 import tensorferry
 from llama_demo import model
 from llama_demo.text import TEXT, Tokenizer
+from tensorferry.stages.copy import copy
+from tensorferry.storage.paths import replace_file, source_path
 
 TOLERANCE = 1e-3
 PROMPT = "The ferry leaves"
@@ -37,7 +39,7 @@ def compare(trained: str, huggingface: str, exported: str, report: str) -> list[
             raise ValueError(f"{lines[-1]} The limit is {TOLERANCE}.")
     if tokenizer.is_real:
         lines.append(f"The exported program says: {_generate(program, tokenizer)}")
-    Path(report).expanduser().write_text("\n".join(lines) + "\n")
+    replace_file(source_path(report), "".join(f"{line}\n" for line in lines).encode())
     return lines
 
 
@@ -45,7 +47,9 @@ def _transformers_logits(folder: str, tokens: np.ndarray) -> np.ndarray:
     import torch
     from transformers import AutoModelForCausalLM
 
-    loaded, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    with TemporaryDirectory() as scratch:
+        on_disk = copy(folder, f"{scratch}/model")["uri"] if folder.startswith("gs://") else folder
+        loaded, info = AutoModelForCausalLM.from_pretrained(on_disk, dtype=torch.float32, output_loading_info=True)
     if any(info.values()):
         raise ValueError(f"transformers did not load {folder} cleanly: {info}")
     with torch.no_grad():

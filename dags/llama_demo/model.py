@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tensorferry.storage.paths import source_path
+
 
 def read_config(folder: str | Path) -> dict:
-    config = json.loads((Path(folder) / "config.json").read_text())
+    config = json.loads((source_path(folder) / "config.json").read_bytes())
     if config["model_type"] != "llama":
         raise ValueError(f"The demo's JAX model is a Llama, and this model is a {config['model_type']}.")
     return config

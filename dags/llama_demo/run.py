@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tensorferry.storage.paths import source_path
+
 RESULTS = {"Checkpoint": "checkpoints", "Hugging Face folder": "huggingface", "Exported program": "exported"}
 TASK_START = re.compile(r"\[DAG TEST\] starting task_id=(\w+)")
 STAGE_LINE = re.compile(r"\[info *\] (.*?) *\[airflow\.task\.hooks\.tensorferry")
@@ -17,9 +19,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where Airflow's files and the results go")
     parser.add_argument("--model", default="", help="a Llama on the Hugging Face Hub, or in a folder")
+    parser.add_argument("--output", help="another place for the results, such as gs://bucket/demo")
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
-    output = folder / (re.sub(r"\W+", "-", arguments.model).strip("-") or "small-llama")
+    output = source_path(
+        arguments.output or folder / (re.sub(r"\W+", "-", arguments.model).strip("-") or "small-llama")
+    )
 
     # The user's own Airflow settings must not point this at a real database.
     env = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")} | {
@@ -36,7 +41,7 @@ def main() -> None:
     _airflow(["db", "migrate"], env, log)
     _airflow(["dags", "test", "tensorferry_llama", "--conf", conf], env, log)
 
-    print(f"\n{(output / 'report.txt').read_text()}")
+    print(f"\n{(output / 'report.txt').read_bytes().decode()}")
     for label, name in RESULTS.items():
         print(f"{label + ':':21}{output / name}")
 

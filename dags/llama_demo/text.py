@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from tensorferry.storage.paths import source_path
+
 TEXT = (
     "The ferry leaves the harbour every morning with a cargo of tensors. It crosses the strait in a few seconds, "
     "and the crew counts every byte twice before it ties up on the other side. Nothing is lost on the way, and "
@@ -17,10 +19,10 @@ class Tokenizer:
 
     def __init__(self, folder: str | Path) -> None:
         self._inner = None
-        if (path := Path(folder) / "tokenizer.json").exists():
+        if (path := source_path(folder) / "tokenizer.json").exists():
             import tokenizers
 
-            self._inner = tokenizers.Tokenizer.from_file(str(path))
+            self._inner = tokenizers.Tokenizer.from_buffer(path.read_bytes())
 
     @property
     def is_real(self) -> bool:

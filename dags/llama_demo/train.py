@@ -1,7 +1,6 @@
 """A few steps of gradient descent, with the weights and the batch sharded over every device."""
 
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ LENGTH = 32
 
 def fine_tune(imported: dict, steps: int) -> dict:
     """`imported` is the result of the import, whose checkpoint remembers its base's config and tokenizer."""
-    base = Path(imported["uri"]) / "base"
+    base = f"{imported['uri']}/base"
     config, mesh = model.read_config(base), Mesh(np.array(jax.devices()), ("data",))
 
     def shard(array):

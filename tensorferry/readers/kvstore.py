@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from tensorferry.errors import CorruptCheckpointError
 from tensorferry.serializer.ocdbt import MANIFEST
 from tensorferry.storage.gcs.path import GcsPath
-from tensorferry.storage.paths import AnyPath, File, files_under, inside, map_over, open_file
+from tensorferry.storage.paths import AnyPath, File, inside, map_over, open_file, open_files
 
 
 class Extent(NamedTuple):
@@ -47,7 +47,7 @@ def list_values(folder: AnyPath) -> dict[str, Value]:
         return _list_ocdbt(folder)
     if any(folder.glob("ocdbt.process_*")):
         raise CorruptCheckpointError(f"{folder} has no {MANIFEST}: its save or copy did not finish.")
-    files = {name: open_file(path) for name, path in files_under(folder).items()}
+    files = open_files(folder)
     values: dict[str, Value] = {name: Extent(file, 0, file.size) for name, file in files.items()}
     if isinstance(folder, GcsPath):  # or each array would wait for its own
         names = [name for name in files if name.endswith((".zarray", "zarr.json"))]

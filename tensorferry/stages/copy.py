@@ -30,6 +30,7 @@ from tensorferry.storage.paths import (
     inside,
     is_within,
     open_file,
+    open_files,
     source_path,
 )
 from tensorferry.types import PathLike, Result
@@ -53,7 +54,7 @@ def copy(source: PathLike, destination: PathLike, *, step: int | None = None, ov
                 require_writable(target, overwrite=overwrite)
                 manifests = [name for name in files if name.rpartition("/")[2] == MANIFEST]
                 staging = current.begin(target, target / manifests[0] if len(manifests) == 1 else None)
-                _copy_files(files, staging)
+                copy_files(files, staging)
                 create_files(staging, dict.fromkeys(markers, MARKER_TEXT))
                 current.commit()
     return {
@@ -83,7 +84,7 @@ def _contents(origin: AnyPath) -> tuple[dict[str, File], set[str]]:
 
 
 def _is_copy(target: AnyPath, files: dict[str, File], markers: set[str]) -> bool:
-    found = {name: open_file(path) for name, path in files_under(target).items()} if target.is_dir() else {}
+    found = open_files(target) if target.is_dir() else {}
     if found.keys() != files.keys() | markers or any(found[name].size != file.size for name, file in files.items()):
         return False
     return all(_crc32c(found[name]) == _crc32c(file) for name, file in files.items())
@@ -102,7 +103,8 @@ def _ranges(file: File) -> list[tuple[int, int]]:
     return [(offset, min(MAX_PART_BYTES, file.size - offset)) for offset in range(0, file.size or 1, MAX_PART_BYTES)]
 
 
-def _copy_files(files: dict[str, File], staging: AnyPath) -> None:
+def copy_files(files: dict[str, File], staging: AnyPath) -> None:
+    """Put the files, under their names, into a staging folder or an empty local one."""
     jobs = []
     if not isinstance(staging, GcsPath):
         local.require_space(staging, sum(file.size for file in files.values()), "the copy")

@@ -123,3 +123,7 @@ def replace_file(path: AnyPath, data: bytes) -> None:
 
 def open_file(path: AnyPath) -> File:
     return path.file() if isinstance(path, GcsPath) else local.File(path)
+
+
+def open_files(folder: AnyPath) -> dict[str, File]:
+    return {name: open_file(path) for name, path in files_under(folder).items()}
