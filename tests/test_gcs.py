@@ -155,8 +155,8 @@ def test_overwriting_with_another_shape_leaves_nothing_of_the_old(gcs, llama, tm
 
 
 def test_a_dry_run_writes_nothing(gcs, llama):
-    plan = tensorferry.convert(llama, gcs / "out", to="maxtext", dry_run=True)["plan"]
-    assert plan["obstacle"] is None and gcs.names() == []
+    plan = tensorferry.convert(llama, gcs / "out", to="maxtext", memory="1GB", dry_run=True)["plan"]
+    assert plan["obstacle"] is None and plan["peak_memory_bytes"] > 1e9 and gcs.names() == []
 
 
 def test_items_are_added_and_replaced_one_at_a_time(gcs):

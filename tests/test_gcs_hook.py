@@ -151,6 +151,31 @@ def test_what_is_incomplete_is_not_copied(hook, gcs, orbax_run, tmp_path):
     assert gcs.names() == []
 
 
+def test_links_out_of_a_checkpoint_are_neither_followed_nor_dropped(hook, gcs, orbax_run, tmp_path):
+    (tmp_path / "secret").write_text("mine")
+    (orbax_run / "1/notes/link").symlink_to(tmp_path / "secret")
+    with pytest.raises(RequestError, match="link to a file outside"):
+        hook.copy(orbax_run / "1", gcs / "c")
+    (orbax_run / "2/params").rename(tmp_path / "moved")
+    (orbax_run / "2/params").symlink_to(tmp_path / "moved")
+    with pytest.raises(SourceNotFoundError, match="params"):
+        hook.copy(orbax_run / "2", gcs / "c")
+    assert gcs.names() == []
+
+
+def test_what_a_killed_writer_left_can_be_deleted(hook, gcs, proxy):
+    proxy.intercept = lambda request: 403 if proxy.count("upload") > 2 else None
+    with pytest.raises(RequestError):
+        tensorferry.save(gcs / "c", TREE)
+    proxy.intercept = lambda request: None
+    assert gcs.names() and hook.delete(gcs / "c") and gcs.names() == []
+
+
+def test_an_anonymous_caller_is_told_so(connect, gcs, accounts):
+    with pytest.raises(RequestError, match="not open to anonymous callers"):
+        connect(is_anonymous=True).inspect(gcs / "c")
+
+
 @pytest.mark.parametrize("way", ["keyfile_dict", "key_path", "chain", "chain from the machine"])
 def test_every_request_bears_the_connections_identity(connect, gcs, proxy, accounts, orbax_run, tmp_path, way):
     source, key = gcs.upload(orbax_run, "run"), json.dumps(accounts.key("key@test"))

@@ -8,8 +8,10 @@ import pytest
 import tensorferry
 from tensorferry import DestinationError, RequestError
 from tensorferry.storage.identity import Identity, acting_as
-from tests.support import logits, read_orbax, read_safetensors
+from tests.distributed import run_distributed
+from tests.support import assert_same_tensors, logits, read_orbax, read_safetensors
 from tests.test_example_dag import run_demo
+from tests.test_split_convert import convert_on
 
 pytest_plugins = ["tests.gcs.fixtures"]
 
@@ -67,3 +69,23 @@ def test_saved_models_become_versions_in_a_bucket(gcs, proxy, tmp_path):
         [(name, _)] = (serve := model.signatures["serving_default"]).structured_input_signature[1].items()
         [output] = serve(**{name: tf.constant(X)}).values()
         assert (output.numpy() == 3 * scale).all()
+
+
+def test_two_processes_save_one_checkpoint(gcs, tmp_path):
+    code = """
+        values = np.arange(1 << 20, dtype=np.float32).reshape(1024, -1)
+        tensorferry.save_async(arguments[0], {"w": sharded(values, (4,), "x")}, step=3).result()
+    """
+    run_distributed(code, 2, 2, gcs / "run")
+    assert sum(name.endswith(".safetensors") for name in gcs.names()) == 2
+    assert not [name for name in gcs.names() if ".tensorferry" in name]
+    expected = {"w": np.arange(1 << 20, dtype=np.float32).reshape(1024, -1)}
+    assert_same_tensors(read_orbax(gcs.download("run/3/default", tmp_path)), expected)
+    assert_same_tensors(tensorferry.load(gcs / "run"), expected)
+
+
+def test_two_hosts_convert_one_checkpoint(gcs, llama, tmp_path):
+    tensorferry.convert(llama, gcs / "maxtext", to="maxtext")
+    convert_on(2, gcs / "maxtext", gcs / "out", to="huggingface")
+    assert not [name for name in gcs.names() if ".tensorferry" in name]
+    np.testing.assert_allclose(logits(gcs.download("out", tmp_path / "out")), logits(llama), atol=1e-5)

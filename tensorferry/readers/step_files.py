@@ -32,7 +32,7 @@ def beside(item: AnyPath) -> Beside:
         if name == item.name or name in MARKERS or name.startswith("."):
             continue
         is_wanted = is_step or name in _RELEASED or (child / _JSON_ITEM_FILE).is_file()
-        if is_wanted and (paths := _plain_files(child)) is not None and _stay_inside(paths, step):
+        if is_wanted and (paths := _plain_files(child)) is not None and stay_inside(paths, step):
             if paths:
                 found.files[name] = {relative_name(path, step): open_file(path) for path in paths}
         else:
@@ -50,7 +50,7 @@ def _plain_files(entry: AnyPath) -> list[AnyPath] | None:
     return None if any(path.name.endswith(_ARRAY_FILES) for path in paths) else sorted(paths, key=str)
 
 
-def _stay_inside(paths: list[AnyPath], step: AnyPath) -> bool:
+def stay_inside(paths: list[AnyPath], step: AnyPath) -> bool:
     """A link must not bring another file of this machine into the result. The Hub cache links to its own blobs."""
     if not isinstance(step, Path):  # objects are never links
         return True

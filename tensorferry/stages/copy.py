@@ -8,10 +8,10 @@ import google_crc32c
 import numpy as np
 
 from tensorferry.dtypes import NDArray
-from tensorferry.errors import DestinationError, storage_errors
+from tensorferry.errors import DestinationError, RequestError, storage_errors
 from tensorferry.machine import memory_budget
 from tensorferry.parallel import Job, Runner
-from tensorferry.readers import locate, open_checkpoint, series
+from tensorferry.readers import locate, open_checkpoint, series, step_files
 from tensorferry.serializer.manifest import COMMIT_MARKER, MANIFEST
 from tensorferry.serializer.uploads import MAX_PART_BYTES
 from tensorferry.stages.occupancy import is_occupied, require_writable
@@ -24,6 +24,7 @@ from tensorferry.storage.gcs.upload import Upload
 from tensorferry.storage.paths import (
     AnyPath,
     File,
+    afresh,
     create_files,
     destination_path,
     files_under,
@@ -47,7 +48,10 @@ def copy(source: PathLike, destination: PathLike, *, step: int | None = None, ov
         target = destination_path(destination)
         if is_within(target, origin.resolve()) or is_within(origin.resolve(), target):
             raise DestinationError(f"The destination {target} overlaps the source {origin}. Choose a separate folder.")
-        files, markers = _contents(origin)
+        files, parts = _files_of(origin), _parts(origin)
+        # Orbax needs no markers on a disk, but in a bucket it deletes a step that has none.
+        marked = [prefix for prefix, kind in parts.items() if kind in ("tensorferry", "orbax") and origin.is_dir()]
+        markers = {prefix + COMMIT_MARKER for prefix in marked and ["", *marked]} - files.keys()
         with transaction(target) as current:
             target = current.destination
             if not (skipped := is_occupied(target) and _is_copy(target, files, markers)):
@@ -56,6 +60,8 @@ def copy(source: PathLike, destination: PathLike, *, step: int | None = None, ov
                 staging = current.begin(target, target / manifests[0] if len(manifests) == 1 else None)
                 copy_files(files, staging)
                 create_files(staging, dict.fromkeys(markers, MARKER_TEXT))
+                for prefix in parts:  # a link to a folder, say, has not come along
+                    open_checkpoint(afresh(staging / (origin.name if origin.is_file() else prefix)))
                 current.commit()
     return {
         "uri": str(target),
@@ -68,19 +74,20 @@ def copy(source: PathLike, destination: PathLike, *, step: int | None = None, ov
     }
 
 
-def _contents(origin: AnyPath) -> tuple[dict[str, File], set[str]]:
-    """The files, and the markers to add: Orbax needs none on a disk, but in a bucket it deletes a step without one."""
-    paths = {origin.name: origin} if origin.is_file() else files_under(origin)
-    files = {name: open_file(path) for name, path in paths.items() if not series.is_temporary(name)}
-    # Opening them finds a file that is missing or short, which a copy with a marker would pass off as finished.
+def _files_of(origin: AnyPath) -> dict[str, File]:
+    if origin.is_file():
+        return {origin.name: open_file(origin)}
+    paths = {name: path for name, path in files_under(origin).items() if not series.is_temporary(name)}
+    if not step_files.stay_inside(list(paths.values()), origin):
+        raise RequestError(f"{origin} holds a link to a file outside it. Replace the link with the file, or remove it.")
+    return {name: open_file(path) for name, path in paths.items()}
+
+
+def _parts(origin: AnyPath) -> dict[str, str]:
+    """The format of each checkpoint in it, by the prefix of its files. Opening one finds what is missing or short."""
     if locate.format_of(origin):
-        wanted = [""] if open_checkpoint(origin).format in ("tensorferry", "orbax") else []
-    else:
-        wanted = [""]
-        for item in locate.require_items(origin):
-            open_checkpoint(origin / item)
-            wanted.append(f"{item}/")
-    return files, {folder + COMMIT_MARKER for folder in wanted} - files.keys()
+        return {"": open_checkpoint(origin).format}
+    return {f"{item}/": open_checkpoint(origin / item).format for item in locate.require_items(origin)}
 
 
 def _is_copy(target: AnyPath, files: dict[str, File], markers: set[str]) -> bool:

@@ -4,8 +4,9 @@ from tensorferry.errors import RequestError, listing, storage_errors
 from tensorferry.readers import locate, series
 from tensorferry.serializer.manifest import MANIFEST
 from tensorferry.serializer.orbax_index import STEP_METADATA
-from tensorferry.stages.occupancy import foreign_names
+from tensorferry.stages.occupancy import foreign_names, is_occupied
 from tensorferry.storage import commit
+from tensorferry.storage.gcs.path import GcsPath
 from tensorferry.storage.paths import AnyPath, source_path
 from tensorferry.types import PathLike
 
@@ -18,7 +19,7 @@ def delete(path: PathLike, *, step: int | None = None) -> bool:
     with storage_errors():
         target = source_path(path)
         if step is None:
-            targets = [target] if target.exists() else []
+            targets = [target] if target.exists() or (isinstance(target, GcsPath) and target.scan()) else []
         else:
             number = locate.whole_step(step)
             targets = [each for each in series.all_steps(target) if series.step_number(each) == number]
@@ -26,7 +27,10 @@ def delete(path: PathLike, *, step: int | None = None) -> bool:
             raise RequestError(f"{listing([str(each) for each in targets])} are all step {step}. Name one of them.")
         for each in targets:
             _require_checkpoint(each, is_step=step is not None)
+            is_file = each.is_file()
             commit.delete(each, last=(MANIFEST, STEP_METADATA))
+            if is_file and (arrays := each.parent / f"{each.name}_gda").is_dir():  # where Flax keeps sharded arrays
+                commit.delete(arrays)
         return bool(targets)
 
 
@@ -34,6 +38,8 @@ def _require_checkpoint(path: AnyPath, *, is_step: bool) -> None:
     if path.is_file():
         if not (is_step or path.name.endswith(".safetensors") or locate.format_of(path) == "flax"):
             raise RequestError(f"{path} is not a checkpoint, so it is not deleted.")
+    elif not is_occupied(path):  # it is empty, or holds only what a killed writer left
+        return
     elif next(series.newest_first(path, need_marker=False), None) and not (path / STEP_METADATA).exists():
         raise RequestError(f"{path} holds steps. Delete them one at a time.")
     elif is_step or any((path / name).exists() for name in (MANIFEST, STEP_METADATA)):

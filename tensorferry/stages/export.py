@@ -27,6 +27,7 @@ from tensorferry.stages import requests, versions
 from tensorferry.stages.requests import ExportRequest
 from tensorferry.stages.signatures import FIELDS, definitions
 from tensorferry.stages.transfer import require_apart, transfer
+from tensorferry.storage.local import local_path
 from tensorferry.storage.paths import create_files, destination_path
 from tensorferry.types import PathLike, Progress, Result
 
@@ -186,6 +187,7 @@ def _write_saved_model(
         recipe=xxh3_128(msgspec.json.encode(recipe)).hexdigest(),
         size_bytes=size_bytes,
         overwrite=request.overwrite,
+        scratch=None if request.scratch is None else local_path(request.scratch),
         build=build,
         check=validation or (lambda _: None),
     )

@@ -7,10 +7,11 @@ from tensorferry.errors import DestinationError, TensorferryError, listing
 from tensorferry.readers import formats, locate, native, step_files
 from tensorferry.readers.side_files import CONFIG_PATTERNS
 from tensorferry.serializer import manifest, ocdbt, orbax_index
+from tensorferry.storage.gcs.journal import PLAIN_COMMIT
 from tensorferry.storage.gcs.path import GcsPath
 from tensorferry.storage.paths import AnyPath, children_of, relative_name
 
-_MARKERS = (*step_files.MARKERS, ".DS_Store")
+_MARKERS = (*step_files.MARKERS, ".DS_Store", PLAIN_COMMIT)
 _DATA_PATTERNS = (
     manifest.MANIFEST,
     manifest.CHECKSUMS,

@@ -29,8 +29,9 @@ from tensorferry.stages.budget import working_budget
 from tensorferry.stages.occupancy import require_writable
 from tensorferry.stages.publish import publish
 from tensorferry.stages.requests import ConvertRequest, ExportRequest
+from tensorferry.storage.gcs.path import GcsPath
 from tensorferry.storage.local import local_path
-from tensorferry.storage.paths import AnyPath, destination_path, is_within
+from tensorferry.storage.paths import AnyPath, destination_path, is_within, source_path
 from tensorferry.team.protocol import Team
 from tensorferry.tensor import sources
 from tensorferry.types import Progress, Result
@@ -111,7 +112,7 @@ def transfer(
     if isinstance(planned, Share):
         return planned.write(commit, scratch_folder, progress)
     if dry_run:
-        described = _describe(planned, inputs, process_bytes)
+        described = _describe(planned, inputs, destination, process_bytes)
         pending = {"data_checks": len(translation.report.checks)}
         return result | {"plan": described | pending | {"obstacle": _obstacle(destination, translation, request)}}
     return commit(planned)
@@ -171,7 +172,7 @@ def _constants(checkpoint: Checkpoint) -> dict[Any, Any]:
     return {path: None if path in arrays else leaf for path, leaf in checkpoint.leaves.items()}
 
 
-def _describe(output: SoleOutput, inputs: list[Checkpoint], process_bytes: int) -> Result:
+def _describe(output: SoleOutput, inputs: list[Checkpoint], destination: AnyPath, process_bytes: int) -> Result:
     plan = output.plan
     names = {leaf.tensor: name_of(path) for each in inputs for path, leaf in each.arrays().items()}
     mapping = {
@@ -184,6 +185,9 @@ def _describe(output: SoleOutput, inputs: list[Checkpoint], process_bytes: int) 
         for entry in plan.entries
     }
     largest_job = max((write.work_bytes for phase in plan.phases for write in phase.writes), default=0)
+    job_bytes = worker_count() * (plan.cache_bytes + 2 * largest_job)
+    # A bucket is given as many threads as the budget allows.
+    is_remote = any(isinstance(path, GcsPath) for path in (destination, *(source_path(each.uri) for each in inputs)))
     return {
         "mapping": mapping,
         "files": {name: file.size for name, file in zip(output.file_names, plan.files, strict=True)},
@@ -192,8 +196,7 @@ def _describe(output: SoleOutput, inputs: list[Checkpoint], process_bytes: int) 
         "write_bytes": plan.write_bytes,
         "scratch_bytes": plan.scratch_bytes,
         "budget_bytes": plan.budget_bytes,
-        "peak_memory_bytes": process_bytes
-        + min(plan.budget_bytes, worker_count() * (plan.cache_bytes + 2 * largest_job)),
+        "peak_memory_bytes": process_bytes + (plan.budget_bytes if is_remote else min(plan.budget_bytes, job_bytes)),
     }
 
 

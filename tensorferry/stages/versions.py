@@ -37,7 +37,7 @@ def publish(
     recipe: str,
     size_bytes: int,
     overwrite: bool,
-    scratch: Path | None = None,
+    scratch: Path | None,
     build: Callable[[Path], None],
     check: Callable[[Path], None],
 ) -> tuple[AnyPath, bool]:

@@ -125,16 +125,16 @@ def transaction(destination: GcsPath) -> Iterator[Transaction]:
 
 def settled(folder: GcsPath) -> GcsPath:
     """Finish the commits under `folder`, and remove the writes that can no longer commit. Returns it, scanned."""
-    while True:
+    folder = folder.fresh()
+    bucket = folder.bucket
+    while pending := next(journal.unsettled(folder.scan()), None):
+        if write := journal.read(bucket, pending):
+            _settle(bucket, write, bucket.listing(write.destination, deep=True)[0])
         folder = folder.fresh()
-        bucket, objects = folder.bucket, folder.scan()
-        if pending := next(journal.unsettled(objects), None):
-            if write := journal.read(bucket, pending):
-                _settle(bucket, write, bucket.listing(write.destination, deep=True)[0])
-        elif doomed := [each for each in _stagings(objects, folder.prefix) if _is_doomed(bucket, each, objects)]:
-            network.each(partial(_remove_staging, bucket), doomed)
-        else:
-            return folder
+    objects = folder.scan()
+    doomed = [each for each in _stagings(objects, folder.prefix) if _is_doomed(bucket, each, objects)]
+    network.each(partial(_remove_staging, bucket), doomed)
+    return folder
 
 
 def delete(folder: GcsPath, last: Collection[str]) -> None:

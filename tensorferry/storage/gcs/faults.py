@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import urllib3
 from google.api_core.exceptions import GoogleAPICallError
-from google.auth.exceptions import GoogleAuthError, TransportError
+from google.auth.exceptions import GoogleAuthError, InvalidOperation, TransportError
 from google.cloud.storage.exceptions import DataCorruption
 
 from tensorferry.errors import RequestError, StorageError, TensorferryError
@@ -77,6 +77,8 @@ def _explain(error: Exception, uri: str, permission: str, identity: Identity) ->
 
 
 def _no_token(error: GoogleAuthError, uri: str, identity: Identity) -> tuple[TensorferryError, bool]:
+    if isinstance(error, InvalidOperation):  # anonymous credentials, asked for a token after a 401
+        return RequestError(f"{uri} is not open to anonymous callers. Give the connection a key."), False
     status = re.search(r'"code":\s*(\d+)', str(error))  # IAM's answer is passed on as text
     if error.retryable or (status and _is_transient(int(status[1]))):
         return StorageError(f"Google's token service keeps failing for {identity!r}."), True

@@ -112,5 +112,8 @@ def as_settled(bucket: "Bucket", prefix: str, objects: list[Object]) -> dict[str
             return None
         for each in write.superseded(objects):
             files.pop(each.name, None)
-        files |= {name: each for name, each in write.staged(objects).items() if name.startswith(prefix)}
+        for name, each in write.staged(objects).items():
+            is_published = name in files and (files[name].size, files[name].crc32c) == (each.size, each.crc32c)
+            if name.startswith(prefix) and not is_published:
+                files[name] = each
     return files
