@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from airflow.sdk import BaseOperator, Context, conf
 from airflow.sdk.exceptions import AirflowFailException
@@ -72,7 +72,7 @@ class PoolOperator(BaseOperator):
         self._hook: AcceleratorPoolHook | None = None
 
     def execute(self, context: Context) -> Result:
-        started = time.monotonic()
+        deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
         with self._pool() as hook:
             instance, conn_id, chain = context.get("ti"), self._given("gcp_conn_id"), self._given("impersonation_chain")
             job = hook.submit(
@@ -86,17 +86,16 @@ class PoolOperator(BaseOperator):
                 generation=instance.max_tries if instance else 0,  # rises when a person clears the task
             )
             if self.deferrable and job.pool.is_remote and not hook.is_cancelled:
-                from tensorferry.hooks.stage_trigger import StageTrigger
-
-                # Airflow does not apply `execution_timeout` to a deferred task.
-                left = self.execution_timeout and self.execution_timeout - timedelta(seconds=time.monotonic() - started)
-                trigger = StageTrigger(str(hook.accelerator_conn_id), job.name, job.host_count)
-                self.defer(trigger=trigger, method_name="execute_complete", timeout=left)
+                self._defer(job.name, job.host_count, deadline)
             return self.finish(context, hook.wait(job))
 
-    def execute_complete(self, context: Context, event: dict[str, Any]) -> Result:
+    def execute_complete(
+        self, context: Context, event: dict[str, Any], job: str, host_count: int, deadline: float | None
+    ) -> Result:
+        if event["job"] != job:  # SQLite reuses ids, so the trigger of a cleared try can be taken for this try's
+            self._defer(job, host_count, deadline)
         with self._pool() as hook:
-            hook.job(event["job"], 0).remove()
+            hook.job(job, host_count).remove()
             if "error" in event:
                 raise error_named(**event["error"])
             return self.finish(context, event["result"])
@@ -116,6 +115,17 @@ class PoolOperator(BaseOperator):
     def on_kill(self) -> None:
         if self._hook is not None:
             self._hook.cancel()
+
+    def _defer(self, job: str, host_count: int, deadline: float | None) -> NoReturn:
+        """Airflow does not apply `execution_timeout` to a deferred task, so the trigger is given what is left of it."""
+        from tensorferry.hooks.stage_trigger import StageTrigger
+
+        self.defer(
+            trigger=StageTrigger(self.accelerator_conn_id or "", job, host_count),
+            method_name="execute_complete",
+            kwargs={"job": job, "host_count": host_count, "deadline": deadline},
+            timeout=None if deadline is None else timedelta(seconds=max(deadline - time.time(), 1)),
+        )
 
     @contextmanager
     def _pool(self) -> Iterator[AcceleratorPoolHook]:

@@ -36,6 +36,7 @@ class RunningAirflow:
             "CORE__DAGS_ARE_PAUSED_AT_CREATION": False,
             "CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": True,
             "CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
+            "CORE__KILLED_TASK_CLEANUP_TIME": 5,  # Airflow may wait it out even when the task has exited
             "CORE__PARALLELISM": 4,
             "CORE__TEST_CONNECTION": "Enabled",
             "API__BASE_URL": self.url,

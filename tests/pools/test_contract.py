@@ -18,7 +18,7 @@ import tensorferry
 from tensorferry import StageError
 from tests.pools.harness import no_retry
 from tests.processes import is_gone, wait_until
-from tests.support import ROOT, flip_byte, python_command, read_orbax, read_safetensors
+from tests.support import ROOT, assert_same_tensors, flip_byte, python_command, read_orbax, read_safetensors
 
 pytest_plugins = ["tests.gcs.fixtures"]
 
@@ -65,6 +65,14 @@ def test_a_save_on_two_hosts(pool):
     tree = read_orbax(pool.run(pool.save("sharded"))["uri"])
     np.testing.assert_array_equal(tree["weights"], np.arange(24).reshape(8, 3))
     assert (tree["total"], tree["hosts"]) == (276, 2)
+
+
+def test_a_conversion_on_two_hosts_equals_that_on_one(pool, llama):
+    pool.connect(2)
+    tensorferry.convert(llama, pool.folder / "one", to="maxtext")
+    result = pool.run(pool.convert(llama, pool.out, to="maxtext", workers="2"))
+    assert_same_tensors(read_orbax(result["uri"]), read_orbax(pool.folder / "one/0/items"))
+    assert any(line.startswith("[host 1] Progress") for line in pool.log)
 
 
 def test_a_conversion_takes_one_host_and_damage_is_not_retried(pool):
@@ -131,6 +139,26 @@ def test_a_cleared_task_replaces_its_job_and_the_old_trigger_spares_the_new_one(
     asyncio.run(old.on_kill())
     pool.release()
     assert task.result(60)["tensors"] == 1
+
+
+@remote
+def test_the_event_of_another_trys_trigger_is_not_taken_for_this_trys(pool):
+    from airflow.sdk.exceptions import TaskDeferred
+
+    with pytest.raises(TaskDeferred) as first:
+        pool.gated(deferrable=True).execute(pool.context())
+    with pytest.raises(TaskDeferred) as again:
+        stale = {"job": "tf-earlier", "result": {"uri": "stale"}}
+        pool.gated().execute_complete(pool.context(), stale, **first.value.kwargs)
+    assert again.value.trigger.serialize() == first.value.trigger.serialize()
+    pool.release()
+
+    async def fire():
+        return [event.payload async for event in again.value.trigger.run()]
+
+    assert pool.gated().execute_complete(pool.context(), *asyncio.run(fire()), **again.value.kwargs)["uri"] == str(
+        pool.out
+    )
 
 
 @remote
@@ -243,7 +271,7 @@ def test_secrets_reach_the_stage_and_show_nowhere(pool):
 
 
 def test_a_stage_reaches_a_bucket_as_the_tasks_connection(pool, gcs, accounts):
-    names = ("STORAGE_EMULATOR_HOST", "REQUESTS_CA_BUNDLE", "DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA")
+    names = ("STORAGE_EMULATOR_HOST", "REQUESTS_CA_BUNDLE")
     pool.connect(env={name: os.environ[name] for name in names})
     pool.define("google", {"conn_type": "google_cloud_platform", "extra": {"keyfile_dict": accounts.key("task@test")}})
     tensorferry.save(source := pool.folder / "source", {"w": np.arange(4, dtype="float32")})

@@ -52,6 +52,7 @@ class Task:
         return [int(path.suffix[1:]) for path in sorted(self.folder.glob("0.*"), key=os.path.getmtime)]
 
     def wait_until_watched(self, times=1):
+        """Whatever begins to follow a job relays its output from the start."""
         wait_until(lambda: self.run.log().count("at the gate") >= times, explain=self.run.log)
 
 
