@@ -2,40 +2,17 @@
 
 import argparse
 import json
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 from benchmarks.models import CONFIGS
-from benchmarks.timing import OFFLINE, describe_machine, interleave, report, verdicts
+from benchmarks.timing import describe_machine, interleave, report, run, verdicts
 
 OURS, PLAIN, BOUNDED = "Tensorferry", "plain script", "Tensorferry --memory 256MB"
 LARGE, PLANNING = "llama3.2-3b", "planning"
-
-
-def run(module: str, *arguments: object) -> dict:
-    """Run a module in a fresh process. Returns its output, its peak resident memory and the bytes that it moved."""
-    env = os.environ | OFFLINE | {"JAX_PLATFORMS": "cpu"}
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            [sys.executable, "-m", module, *map(str, arguments)], env=env, stdout=output, stderr=log
-        )
-        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-        counters = Path(f"/proc/{process.pid}/io").read_text().split()
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        output.seek(0), log.seek(0)
-        if process.returncode:
-            sys.exit(log.read().decode())
-        return {
-            "output": output.read(),
-            "peak_bytes": usage.ru_maxrss * 1024,
-            "read_bytes": int(counters[1]),
-            "written_bytes": int(counters[3]),
-        }
 
 
 def digests(path: Path) -> dict[str, str]:

@@ -43,7 +43,7 @@ def _serve(pipe: Connection) -> None:
 
 
 @contextmanager
-def _service() -> Iterator[Connection]:
+def served() -> Iterator[Connection]:
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs,))
     process.start()
@@ -122,7 +122,7 @@ def main() -> None:
     options = parser.parse_args()
     values = np.random.default_rng(0).random(options.megabytes * 250_000, np.float32)
     trees = {"one": {"w": values}, "many": {f"t{n}": part for n, part in enumerate(np.array_split(values, 500))}}
-    with _service() as service, tempfile.TemporaryDirectory() as folder:
+    with served() as service, tempfile.TemporaryDirectory() as folder:
         os.environ.update(OFFLINE, STORAGE_EMULATOR_HOST=service.recv())
         bucket, goals = new_bucket(os.environ["STORAGE_EMULATOR_HOST"]), []
         print(

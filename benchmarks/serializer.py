@@ -7,7 +7,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.timing import OFFLINE, describe_machine, interleave, report, verdicts
+from benchmarks.timing import OFFLINE, describe_machine, interleave, report, settle, verdicts
 
 os.environ.update(OFFLINE)
 
@@ -33,15 +33,6 @@ def random_tree(count: int, shape: tuple[int, ...]) -> dict[str, jax.Array]:
     random = np.random.default_rng(0)
     arrays = (random.standard_normal(shape, np.float32).astype(jnp.bfloat16) for _ in range(count))
     return jax.block_until_ready({f"tensor_{number}": jnp.array(array) for number, array in enumerate(arrays)})
-
-
-def settle() -> None:
-    """Touch some memory and free it, so that every contender starts with pages that the machine really has.
-
-    A virtual machine may hand idle memory back to its host. Whoever touches it next then pays about half a second for
-    each gigabyte, which would make the comparison a lottery.
-    """
-    np.ones(3 << 30, np.uint8)
 
 
 def orbax_checkpointer(name: str) -> ocp.Checkpointer:

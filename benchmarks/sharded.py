@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tensorferry
-from benchmarks.serializer import ORBAX, OURS, load, random_tree, save, settle
-from benchmarks.timing import describe_machine, interleave, report, verdicts
+from benchmarks.serializer import ORBAX, OURS, load, random_tree, save
+from benchmarks.timing import describe_machine, interleave, report, settle, verdicts
 
 SPECS = {"rows": ("x",), "columns": (None, "x")}
 SHAPE = (2048, 2560)

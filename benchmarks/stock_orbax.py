@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from benchmarks.serializer import ORBAX, OURS, load, orbax_checkpointer, random_tree, settle
-from benchmarks.timing import describe_machine, interleave, report, verdicts
+from benchmarks.serializer import ORBAX, OURS, load, orbax_checkpointer, random_tree
+from benchmarks.timing import describe_machine, interleave, report, settle, verdicts
 
 CASES = {
     "large": ("1 GB in 100 bfloat16 tensors", 100, (2000, 2500), 1.3),

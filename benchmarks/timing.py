@@ -4,9 +4,13 @@ import gc
 import os
 import platform
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 # Google's libraries would otherwise look for credentials at the cloud metadata address.
 OFFLINE = {"NO_GCE_CHECK": "true", "GOOGLE_AUTH_TOKEN_FOR_TESTING": "dummy", "TPU_SKIP_MDS_QUERY": "1"}
@@ -15,6 +19,38 @@ OFFLINE = {"NO_GCE_CHECK": "true", "GOOGLE_AUTH_TOKEN_FOR_TESTING": "dummy", "TP
 def describe_machine(folder: object) -> str:
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "orbax-checkpoint", "safetensors"))
     return f"{os.cpu_count()} cores, Python {platform.python_version()}, {packages}, files in {folder}"
+
+
+def run(module: str, *arguments: object) -> dict:
+    """Run a module in a fresh process. Returns its output, its peak resident memory and the bytes that it moved."""
+    env = os.environ | OFFLINE | {"JAX_PLATFORMS": "cpu"}
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", module, *map(str, arguments)], env=env, stdout=output, stderr=log
+        )
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        counters = Path(f"/proc/{process.pid}/io").read_text().split()
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        output.seek(0), log.seek(0)
+        if process.returncode:
+            sys.exit(log.read().decode())
+        return {
+            "output": output.read(),
+            "peak_bytes": usage.ru_maxrss * 1024,
+            "read_bytes": int(counters[1]),
+            "written_bytes": int(counters[3]),
+        }
+
+
+def settle() -> None:
+    """Touch some memory and free it, so that every contender starts with pages that the machine really has.
+
+    A virtual machine may hand idle memory back to its host. Whoever touches it next then pays about half a second for
+    each gigabyte, which would make the comparison a lottery.
+    """
+    import numpy as np
+
+    np.ones(3 << 30, np.uint8)
 
 
 def interleave(
