@@ -36,7 +36,8 @@ class Cell(NamedTuple):
 
     def __str__(self) -> str:
         ratio = self.seconds / self.floor_seconds
-        return f"{self.seconds:.2f} s | {self.floor_seconds:.2g} s | {ratio:.{int(ratio < 10)}f} | {format_size(self.peak_bytes)}"
+        times = f"{self.seconds:.3g} s | {self.floor_seconds:.2g} s"
+        return f"{times} | {ratio:.{int(ratio < 10)}f} | {format_size(self.peak_bytes)}"
 
 
 def measure(
@@ -99,7 +100,9 @@ def main() -> None:
                 by_scale = [list(measure(root, remove, shape, n, wanted, arguments.rounds)) for n in arguments.scales]
                 for cells in zip(*by_scale, strict=True):
                     verb, interface, largest = cells[-1]
-                    print("", store, shape, verb, interface, *(cell for *_, cell in cells), "", sep=" | ", flush=True)
+                    print(
+                        f"| {store}", shape, verb, interface, *(c for *_, c in cells), sep=" | ", end=" |\n", flush=True
+                    )
                     if (store, interface) == ("disk", "Python") and verb != "inspect":
                         ratios.setdefault(shape, {})[verb] = largest.seconds / largest.floor_seconds
     if arguments.chart:

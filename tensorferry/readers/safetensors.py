@@ -19,10 +19,12 @@ _SHARD_NAME = re.compile(r".*-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors")
 def read(path: AnyPath) -> Checkpoint:
     paths, weight_map = ([path], {}) if path.is_file() else _data_files(path)
     files = [open_file(each) for each in paths]
+    places = {name: inside(path, name) for name in set(weight_map.values())}
     leaves: Leaves = {}
     for file, tensors in zip(files, map_over(_tensors, files), strict=True):
+        ours = {name for name, listed in places.items() if listed == file.path}
         for name, tensor in tensors.items():
-            if name in weight_map and inside(path, weight_map[name]) != file.path:
+            if name in weight_map and weight_map[name] not in ours:
                 continue  # the index chooses between copies
             if (name,) in leaves:
                 raise CorruptCheckpointError(f"Two files in {path} hold {name!r}, and the index names neither.")

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import google_crc32c
@@ -49,6 +49,18 @@ class _Encoding:
     key_prefix: tuple[str, ...]
     separator: str
     zero_fill: bool
+
+    def keys(self) -> Iterator[tuple[Shape, str]]:
+        """Each stored cell's position in the grid, and its key."""
+        cell = self.shard or self.chunk
+        for box in boxes.tiles(boxes.whole(self.shape), cell):
+            position = _grid_position(box, cell)
+            yield position, self.separator.join([*self.key_prefix, *map(str, position)]) or "0"
+
+    @cached_property
+    def only_key(self) -> list[tuple[Shape, str]] | None:
+        """Thousands of small tensors share an encoding."""
+        return list(self.keys()) if boxes.cell_count(self.shape, self.shard or self.chunk) == 1 else None
 
 
 @lru_cache(maxsize=4096)
@@ -104,10 +116,8 @@ class ZarrTensor(Stored):
         super().__init__(encoding.dtype, encoding.shape)
         self._sparse = sparse and encoding.zero_fill
         self._values: dict[Shape, Value] = {}
-        cell = encoding.shard or encoding.chunk
-        for box in boxes.tiles(boxes.whole(self.shape), cell):
-            position = _grid_position(box, cell)
-            key = prefix + (encoding.separator.join([*encoding.key_prefix, *map(str, position)]) or "0")
+        for position, suffix in encoding.only_key or encoding.keys():
+            key = prefix + suffix
             if (value := store.get(key)) is None:
                 if not self._sparse:
                     raise self._damaged(f"its chunk {key} is missing")

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -130,7 +131,18 @@ def _read(checkpoint: Checkpoint, file: str, jax_version: str) -> jax.export.Exp
             f"{checkpoint.uri} was exported with JAX {jax_version}, and JAX {jax.__version__} cannot "
             f"read its program ({error}). Export it again: the bundle is itself a checkpoint of the weights."
         ) from error
-    return exported
+    return dataclasses.replace(exported, module_kept_var_idx=_Positions(exported.module_kept_var_idx))
+
+
+class _Positions(tuple[int, ...]):
+    """JAX searches this tuple once for each argument, which is quadratic in a model's tensors."""
+
+    @cached_property
+    def _members(self) -> frozenset[int]:
+        return frozenset(self)
+
+    def __contains__(self, position: object) -> bool:
+        return position in self._members
 
 
 def _mesh(checkpoint: Checkpoint, axes: placement.Axes) -> Mesh | None:

@@ -1,11 +1,14 @@
 """Check a written export: run it in a fresh process, and compare with the functions themselves on the source's weights.
 
-The functions run first, and their weights are freed before the export loads its own.
+Unless the weights are small, the functions run first, and their weights are freed before the export
+loads its own.
 """
 
+import contextvars
 import gc
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +19,15 @@ import numpy as np
 from tensorferry.checkpoint import name_of
 from tensorferry.errors import MappingError, RequestError
 from tensorferry.loaders import direct
-from tensorferry.machine import memory_budget
+from tensorferry.machine import free_memory_bytes, memory_budget
 from tensorferry.serving import comparison, examples, placement, replay, signature
 from tensorferry.serving.chain import Chain, plain_containers, with_paths
 from tensorferry.serving.description import Description
 from tensorferry.serving.weights import Weights
 from tensorferry.types import Result
+from tensorferry.units import MiB
+
+_SIDE_BY_SIDE_BYTES = 256 * MiB
 
 
 @dataclass(frozen=True)
@@ -46,15 +52,23 @@ class Validation:
         on_gpu = here in ("cuda", "rocm") and here in description.platforms and description.format == "stablehlo"
         self._count = placement.device_count(weights.axes)
         self._platform = here if on_gpu and jax.local_device_count() >= self._count else "cpu"
+        self._x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64  # which may be set for this thread alone
         self.report: Result | None = None
         self.notes: list[str] = []
 
     def __call__(self, folder: object) -> None:
         gc.collect()  # TensorFlow's variables are held in cycles
-        expected = self._expected()
-        gc.collect()
+        weight_bytes = sum(leaf.tensor.nbytes for leaf in self._weights.checkpoint.arrays().values())
+        if weight_bytes <= min(_SIDE_BY_SIDE_BYTES, free_memory_bytes() // 16) and self._platform == "cpu":
+            with ThreadPoolExecutor(1) as pool:
+                running = pool.submit(contextvars.copy_context().run, self._replayed, folder)
+                expected, replayed = self._expected(), running.result()
+        else:
+            expected = self._expected()
+            gc.collect()
+            replayed = self._replayed(folder)
         largest = 0.0
-        for (subject, inputs), found, wanted in zip(self._calls, self._replayed(folder), expected, strict=True):
+        for (subject, inputs), found, wanted in zip(self._calls, replayed, expected, strict=True):
             outputs = dict(with_paths(found))
             for path, array in with_paths(wanted):
                 try:
@@ -109,7 +123,7 @@ class Validation:
         environment = {
             "JAX_PLATFORMS": self._platform,
             "JAX_NUM_CPU_DEVICES": str(self._count),
-            "JAX_ENABLE_X64": str(int(jax.dtypes.canonicalize_dtype(np.int64) == np.int64)),
+            "JAX_ENABLE_X64": str(int(self._x64)),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
         advice = ""

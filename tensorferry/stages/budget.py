@@ -3,12 +3,15 @@
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from tensorferry.machine import MIN_BUDGET_BYTES
 from tensorferry.serializer import scratch
 from tensorferry.storage.local import local_path
-from tensorferry.tensor import IO_BYTES, Stored
+from tensorferry.tensor import IO_BYTES, Tensor
 from tensorferry.types import PathLike, Progress
+
+T = TypeVar("T", bound=Tensor)
 
 SMALL_BYTES = IO_BYTES // 8
 
@@ -46,9 +49,9 @@ def counter(progress: Progress | None, total_bytes: int) -> Callable[[int], None
     return advance
 
 
-def small_batches(tensors: Iterable[Stored]) -> Iterator[tuple[list[Stored], int]]:
+def small_batches(tensors: Iterable[T]) -> Iterator[tuple[list[T], int]]:
     """The tensors below `SMALL_BYTES`, in groups that share a job and its reads, with each group's bytes."""
-    batch: list[Stored] = []
+    batch: list[T] = []
     batch_bytes = 0
     for tensor in tensors:
         if tensor.nbytes < SMALL_BYTES:

@@ -7,6 +7,7 @@ that are chunked differently and are larger than the budget meet through a scrat
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tensorferry import numerics
@@ -17,13 +18,14 @@ from tensorferry.dtypes import NAMES, NDArray
 from tensorferry.errors import RequestError, UsageError, storage_errors
 from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.numerics import Gap
+from tensorferry.parallel import Job, Runner
 from tensorferry.readers import open_checkpoint
 from tensorferry.serializer import grouping
 from tensorferry.serializer.executor import execute
 from tensorferry.stages import requests
-from tensorferry.stages.budget import scratch_for_reading, working_budget
+from tensorferry.stages.budget import SMALL_BYTES, scratch_for_reading, small_batches, working_budget
 from tensorferry.stages.requests import DiffRequest
-from tensorferry.tensor import Derived, Tensor
+from tensorferry.tensor import Derived, Tensor, read_many
 from tensorferry.types import PathLike, Progress, Result
 
 
@@ -73,13 +75,14 @@ def run(request: DiffRequest, progress: Progress | None = None) -> Result:
             else:
                 pairs[name] = _Compared(x.tensor, y.tensor, atol)
         budget_bytes, _ = working_budget(requested_bytes, len(first) + len(second))
-        numbered = ((str(number), pair) for number, pair in enumerate(pairs.values()))
+        Runner(budget_bytes).run([Job(partial(_compare_small, b), 4 * n) for b, n in small_batches(pairs.values())])
+        numbered = ((str(n), pair) for n, pair in enumerate(pairs.values()) if pair.nbytes >= SMALL_BYTES)
         plan = grouping.plan(numbered, budget_bytes=budget_bytes, max_file_bytes=grouping.ONE_FILE_BYTES)
         execute(plan, lambda write, arrays: None, scratch_for_reading(request.scratch, plan.scratch_bytes), progress)
 
-    largest = 0.0
+    largest, no_gap = 0.0, Gap()
     for name, pair in pairs.items():
-        gap = sum(pair.gaps, Gap())
+        gap = sum(pair.gaps, no_gap)
         largest = max(largest, gap.largest)
         retyped = atol is None and pair.sides[0].dtype != pair.sides[1].dtype
         if gap.count or retyped:
@@ -121,6 +124,14 @@ class _Compared(Derived):
         if (gap := numerics.compare(wider, other, self._atol)).count or gap.largest:
             self.gaps.append(gap)
         return wider
+
+
+def _compare_small(pairs: list[_Compared]) -> None:
+    """Planning would cost far more than these take to read."""
+    wider, other = (read_many([pair.sides[side] for pair in pairs]) for side in (0, 1))  # type: ignore[misc]
+    for pair, a, b in zip(pairs, wider, other, strict=True):
+        if a.dtype != b.dtype or a.tobytes() != b.tobytes():
+            pair.compute((), [a, b])
 
 
 def _open(request: DiffRequest) -> tuple[Checkpoint, Checkpoint]:
