@@ -7,7 +7,7 @@ PORT ?= 8080
 
 export MODEL
 
-.PHONY: demo airflow test lint bench bench-convert clean
+.PHONY: demo airflow test lint bench bench-convert bench-wide clean
 
 demo: .venv-demo/with-airflow $(if $(MODEL),.venv-demo/with-judges)
 	.venv-demo/bin/python -P dags/llama_demo/run.py .demo --model "$$MODEL"
@@ -28,6 +28,9 @@ bench: .venv/with-bench
 
 bench-convert: .venv/with-bench
 	.venv/bin/python -m benchmarks.conversion $(ARGS)
+
+bench-wide: .venv/with-bench
+	.venv/bin/python -m benchmarks.wide $(ARGS)
 
 clean:
 	rm -rf .venv .venv-demo .demo build dist *.egg-info

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from tensorferry.stages.save import save, save_async
     from tensorferry.stages.verify import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CorruptCheckpointError",

@@ -16,9 +16,9 @@ from tensorferry import boxes
 from tensorferry.boxes import Box, Shape
 from tensorferry.casting import change_dtype
 from tensorferry.dtypes import DType, NDArray
-from tensorferry.loaders import shardings
 from tensorferry.machine import allocate_large
 from tensorferry.parallel import Job, Runner
+from tensorferry.schema import shardings
 from tensorferry.selection import Selected
 from tensorferry.tensor import IO_BYTES, Stored, read_many
 from tensorferry.units import GiB, MiB

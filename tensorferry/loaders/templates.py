@@ -8,8 +8,7 @@ import numpy as np
 from tensorferry.checkpoint import Array, Checkpoint, Composite, Constant, TreePath, by_name, name_of
 from tensorferry.dtypes import FLOATING, NAMES, DType
 from tensorferry.errors import MappingError, listing
-from tensorferry.loaders import shardings
-from tensorferry.schema import SCHEMAS, composites, pytree, schema_for
+from tensorferry.schema import SCHEMAS, composites, pytree, schema_for, shardings
 from tensorferry.schema.base import ArraySchema, CompositeSchema, Parts
 from tensorferry.schema.composites import Gathered
 from tensorferry.schema.prng_key import is_key

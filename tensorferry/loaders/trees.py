@@ -9,9 +9,9 @@ import jax
 
 from tensorferry.checkpoint import Array, Checkpoint, Constant, TreePath, name_of, nest
 from tensorferry.errors import MappingError
-from tensorferry.loaders import direct, shardings, templates
+from tensorferry.loaders import direct, templates
 from tensorferry.loaders.direct import Target
-from tensorferry.schema import COMPOSITE_SCHEMAS, SCHEMAS, composites, pytree, schema_for
+from tensorferry.schema import COMPOSITE_SCHEMAS, SCHEMAS, composites, pytree, schema_for, shardings
 from tensorferry.schema.base import ArraySchema, Parts, stored
 from tensorferry.schema.sparse import SparseSchema
 from tensorferry.units import MiB

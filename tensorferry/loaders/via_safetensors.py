@@ -20,10 +20,11 @@ from tensorferry.boxes import Box
 from tensorferry.checkpoint import Checkpoint
 from tensorferry.dtypes import TO_SAFETENSORS, NDArray
 from tensorferry.errors import CorruptCheckpointError
-from tensorferry.loaders import direct, shardings
+from tensorferry.loaders import direct
 from tensorferry.loaders.direct import Target
 from tensorferry.readers.file_tensor import FileTensor
 from tensorferry.readers.sharded_tensor import ShardedTensor
+from tensorferry.schema import shardings
 from tensorferry.tensor import Stored, Tensor
 from tensorferry.units import MiB
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorferry.checkpoint import Array, Sharding
 from tensorferry.host_tensor import HostTensor
-from tensorferry.loaders import shardings
+from tensorferry.schema import shardings
 from tensorferry.schema.base import ArraySchema
 from tensorferry.schema.device_tensor import DeviceTensor
 from tensorferry.types import TensorKind

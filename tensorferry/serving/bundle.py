@@ -11,9 +11,10 @@ from jax.sharding import Mesh
 from tensorferry import documents
 from tensorferry.checkpoint import Checkpoint
 from tensorferry.errors import CorruptCheckpointError, RequestError, SourceNotFoundError, storage_errors
-from tensorferry.loaders import direct, shardings
+from tensorferry.loaders import direct
 from tensorferry.machine import memory_budget
 from tensorferry.readers import open_checkpoint
+from tensorferry.schema import shardings
 from tensorferry.serving import placement, signature
 from tensorferry.serving.description import DEFAULT, FILE, GRAPH, Description, Interface
 from tensorferry.serving.weights import arrays_of, target

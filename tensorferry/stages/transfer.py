@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_128
 
-import tensorferry
 from tensorferry.checkpoint import Checkpoint, name_of
 from tensorferry.derived import Expected
 from tensorferry.dtypes import NAMES
@@ -36,6 +35,8 @@ from tensorferry.team.protocol import Team
 from tensorferry.tensor import sources
 from tensorferry.types import Progress, Result
 
+_VALUES_VERSION = "0.1.0"  # the last release that changed what a conversion computes; earlier results are not reused
+
 
 def transfer(
     request: ConvertRequest | ExportRequest,
@@ -58,7 +59,7 @@ def transfer(
         require_apart(destination_path(each.uri), destination)
     if base_path and is_within(base_path.resolve(), destination):
         raise DestinationError(f"The destination {destination} holds the base. Choose a separate folder.")
-    digest = xxh3_128(msgspec.json.encode([tensorferry.__version__, recipe, max_file_bytes]))
+    digest = xxh3_128(msgspec.json.encode([_VALUES_VERSION, recipe, max_file_bytes]))
     provenance = provenance | {
         "step": source.step,
         "item": source.item,
