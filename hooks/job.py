@@ -44,6 +44,8 @@ class Job:
     def __init__(self, pool: Pool, name: str, host_count: int, log: Any) -> None:
         self.pool, self.name, self.host_count, self._log = pool, name, host_count, log
         self._hosts = [_Host(index) for index in range(host_count)]
+        self.report: list[str] = []
+        """The pieces of the stage's packed report, which arrive before its result or its error."""
 
     def poll(self) -> Result | None:
         """The result, or None while the job runs. If a host has failed, the cause is raised."""
@@ -104,6 +106,9 @@ class Job:
         if "progress" in event:
             done, total = event["progress"]
             self._say(host, f"Progress: {100 * done // total if total else 100}% of {format_size(total)}")
+        elif "report" in event:
+            number, piece = event["report"]
+            self.report[number:] = [piece]  # a job that was started again sends them again
         elif event:
             host.outcome, host.exit_by = event, time.monotonic() + _LINGER_S
 

@@ -16,7 +16,7 @@ _THREADS = ThreadPoolExecutor(128, "tensorferry")
 
 
 class StageTrigger(BaseTrigger):
-    """Fires `{"job", "result"}` or `{"job", "error"}`. It stores only names, and looks the connection up itself."""
+    """Fires `job`, `report`, and `result` or `error`. It stores only names, and looks the connection up itself."""
 
     def __init__(self, accelerator_conn_id: str, job: str, host_count: int) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class StageTrigger(BaseTrigger):
                 outcome["error"] = {"name": type(error).__name__, "message": str(error)}
         finally:
             await _in_thread(hook.close)
-        yield TriggerEvent({"job": self.job, **outcome})
+        yield TriggerEvent({"job": self.job, "report": job.report, **outcome})
 
     async def on_kill(self) -> None:
         hook = AcceleratorPoolHook(self.accelerator_conn_id)

@@ -16,6 +16,7 @@ from tensorferry.errors import RequestError, TensorferryError
 from tensorferry.hooks.accelerator_pool import AcceleratorPoolHook
 from tensorferry.hooks.google_connection import identity_of
 from tensorferry.hooks.job import error_named
+from tensorferry.plugin.reporting import ReportLink, reporting
 from tensorferry.stages import requests
 from tensorferry.types import PathLike, Result
 
@@ -41,6 +42,7 @@ class PoolOperator(BaseOperator):
         *("accelerator_conn_id", "gcp_conn_id", "impersonation_chain", "env", "code"),
         *_POD_FIELDS,
     )
+    operator_extra_links = (ReportLink(),)
     ui_color = "#d7ecf5"
 
     def __init__(
@@ -73,7 +75,7 @@ class PoolOperator(BaseOperator):
 
     def execute(self, context: Context) -> Result:
         deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
-        with self._pool() as hook:
+        with self._pool() as hook, reporting(context) as report:
             instance, conn_id, chain = context.get("ti"), self._given("gcp_conn_id"), self._given("impersonation_chain")
             job = hook.submit(
                 requests.build(self.request_type, **self._fields(context)),
@@ -87,18 +89,21 @@ class PoolOperator(BaseOperator):
             )
             if self.deferrable and job.pool.is_remote and not hook.is_cancelled:
                 self._defer(job.name, job.host_count, deadline)
-            return self.finish(context, hook.wait(job))
+            report.details = job.report  # it fills while the job is followed
+            report.result = hook.wait(job)
+            return self.finish(context, dict(report.result))
 
     def execute_complete(
         self, context: Context, event: dict[str, Any], job: str, host_count: int, deadline: float | None
     ) -> Result:
         if event["job"] != job:  # SQLite reuses ids, so the trigger of a cleared try can be taken for this try's
             self._defer(job, host_count, deadline)
-        with self._pool() as hook:
+        with self._pool() as hook, reporting(context) as report:
+            report.result, report.details = event.get("result"), event.get("report", ())
             hook.job(job, host_count).remove()
             if "error" in event:
                 raise error_named(**event["error"])
-            return self.finish(context, event["result"])
+            return self.finish(context, dict(event["result"]))
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         if next_method == "__fail__" and (owner := self._owner(context)):  # the trigger timed out or broke

@@ -15,6 +15,7 @@ def get_provider_info() -> dict[str, Any]:
         "operators": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.operators"]}],
         "hooks": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.hooks"]}],
         "triggers": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.hooks.stage_trigger"]}],
+        "extra-links": ["tensorferry.plugin.reporting.ReportLink"],
         "connection-types": [
             {
                 "connection-type": "accelerator_pool",

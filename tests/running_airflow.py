@@ -62,7 +62,7 @@ class RunningAirflow:
             self.start("scheduler")
             self.start("triggerer")
             wait_until(self._is_healthy, explain=self._output)
-            self._client.headers["Authorization"] = f"Bearer {self._client.get('/auth/token').json()['access_token']}"
+            self._client.headers["Authorization"] = f"Bearer {self.token()}"
             errors = self.api("GET", "importErrors")["import_errors"]
             assert not errors, errors
             on_failure.pop_all()
@@ -72,6 +72,9 @@ class RunningAirflow:
         for name in reversed(list(self.servers)):
             self.stop(name)
         self._client.close()
+
+    def token(self):
+        return self._client.get("/auth/token").json()["access_token"]
 
     def cli(self, *arguments):
         done = subprocess.run(self._command(*arguments), env=self.env, cwd=self.home, capture_output=True, text=True)

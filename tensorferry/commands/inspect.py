@@ -16,6 +16,7 @@ def options(add: Callable[..., object]) -> None:
     add("path", metavar="PATH", help="a manager root, a step, an item, a Hugging Face folder or one file")
     add("--select", metavar="GLOB", action="append", help="show only the names that match; repeatable")
     add("--all", action="store_true", dest="unfolded", help="show every tensor, and not one of each run of like layers")
+    add("--html", metavar="FILE", help="also write a page to open in a browser, with a search and charts")
     add("--sha256", action="store_true", help="read the data, and add each tensor's digest")
     add("--memory", metavar="SIZE", help="the memory budget for --sha256, such as 512MB")
     add("--scratch", metavar="DIR", help="where --sha256 re-sorts arrays larger than the budget")

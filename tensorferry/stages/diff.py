@@ -20,6 +20,7 @@ from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.numerics import Gap
 from tensorferry.parallel import Job, Runner
 from tensorferry.readers import open_checkpoint
+from tensorferry.report import record
 from tensorferry.serializer import grouping
 from tensorferry.serializer.executor import execute
 from tensorferry.stages import requests
@@ -78,6 +79,8 @@ def run(request: DiffRequest, progress: Progress | None = None) -> Result:
         Runner(budget_bytes).run([Job(partial(_compare_small, b), 4 * n) for b, n in small_batches(pairs.values())])
         numbered = ((str(n), pair) for n, pair in enumerate(pairs.values()) if pair.nbytes >= SMALL_BYTES)
         plan = grouping.plan(numbered, budget_bytes=budget_bytes, max_file_bytes=grouping.ONE_FILE_BYTES)
+        record.subject(sides[0])
+        record.phase("Read and compare")
         execute(plan, lambda write, arrays: None, scratch_for_reading(request.scratch, plan.scratch_bytes), progress)
 
     largest, no_gap = 0.0, Gap()

@@ -17,6 +17,7 @@ from tensorferry.errors import RequestError, UsageError, storage_errors
 from tensorferry.layouts.translation import Translation
 from tensorferry.machine import memory_budget
 from tensorferry.readers import open_checkpoint
+from tensorferry.report import record
 from tensorferry.serving import bundle, chain, description, placement, saved_model, signature, stablehlo, tf_writer
 from tensorferry.serving.chain import Chain, Definition
 from tensorferry.serving.description import Description, Interface
@@ -100,6 +101,7 @@ def _export(request: ExportRequest, default: Mapping[str, Any], signatures: Any,
         axes = placement.parse_mesh(request.mesh, source)
         _require_suits(format, request, wanted, axes)
         weights = Weights(source, dtype, axes, request.shardings)
+        record.phase("Trace and lower")
         chains = [chain.prepare(definition, weights) for definition in wanted]
         write = _write_bundle if format == "stablehlo" else _write_saved_model
         result, described, validation = write(request, weights, chains, platforms, progress)
@@ -177,7 +179,10 @@ def _write_saved_model(
     recipe = [tensorferry.__version__, source.stamp, request.patterns, str(weights.dtype), described, content]
     size_bytes = sum(array.size * array.dtype.itemsize for array in weights.abstract)
 
+    record.subject(replace(weights.checkpoint, provenance={"function": described.function}), [source])
+
     def build(folder: Path) -> None:
+        record.phase("Read and write")
         tf_writer.write(programs, weights, folder, progress)
         create_files(folder, {f"{versions.EXTRAS}/{description.FILE}": described.encode()})
 

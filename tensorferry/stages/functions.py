@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorferry.errors import RequestError
+from tensorferry.report import record
 
 
 def resolve(path: str) -> Callable[..., Any]:
@@ -22,4 +23,5 @@ def resolve(path: str) -> Callable[..., Any]:
 
 
 def call(path: str, arguments: Mapping[str, Any]) -> Any:
-    return resolve(path)(**arguments)
+    with record.into(None):  # what the function itself saves or converts is not the stage's work
+        return resolve(path)(**arguments)

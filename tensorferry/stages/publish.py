@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorferry.errors import DestinationError, TensorferryError
 from tensorferry.readers import locate, native
+from tensorferry.report import record
 from tensorferry.serializer.manifest import COMMIT_MARKER, MANIFEST
 from tensorferry.serializer.orbax_index import STEP_METADATA, step_metadata
 from tensorferry.serializer.writer import Output
@@ -38,6 +39,7 @@ def publish(
     the finished checkpoint before the commit, which it prevents by raising.
     """
     relative = Path(*map(str, inner or ()))
+    record.phase("Check what is there")
     with transaction(destination) as current:
         if is_occupied(destination := current.destination):
             if already_done(destination / relative):
@@ -52,7 +54,9 @@ def publish(
             files[(relative.parent / STEP_METADATA).as_posix()] = described
         create_files(staging, files)
         if check:
+            record.phase("Validate")
             check(afresh(staging / relative))
+            record.phase("Commit")
         current.commit()
     return True
 
@@ -101,4 +105,6 @@ def _build(output: Output, folder: AnyPath, scratch: Path | None, progress: Prog
     if isinstance(folder, Path):
         local.require_space(folder, output.write_bytes, "the checkpoint")
         folder.mkdir(parents=True, exist_ok=True)
+    record.phase("Read and write")
     output.write(folder, scratch, progress)
+    record.phase("Commit")

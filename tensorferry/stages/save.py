@@ -15,6 +15,7 @@ from tensorferry.checkpoint import Checkpoint
 from tensorferry.errors import RequestError, TensorferryError, UsageError, storage_errors
 from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.readers import native
+from tensorferry.report import record
 from tensorferry.schema import pytree, replicas, snapshot
 from tensorferry.serializer import writer
 from tensorferry.serializer.joint import Share
@@ -86,7 +87,9 @@ def run(request: SaveRequest, progress: Progress | None = None) -> Result:
         done = _check_destination(request)
     if done:
         return done
+    record.phase("Run the function")
     tree = functions.call(request.function, request.arguments)
+    record.phase("Read metadata and plan")
     if tree is None:
         raise RequestError(f"{request.function} returned None. It must return the pytree to save.")
     provenance = {"function": request.function, "task": _task_digest(request), "attempt": request.attempt}
@@ -128,6 +131,7 @@ class _Saving:
     def write(self, provenance: dict[str, Any] | None = None, progress: Progress | None = None) -> Result:
         checkpoint = replace(self._checkpoint, provenance=provenance or {})
         del self._checkpoint  # an error's traceback would keep the arrays alive
+        record.subject(checkpoint)
 
         def commit(output: Output) -> Result:
             if self._step is None:
@@ -203,6 +207,7 @@ def _saved_by_earlier_try(target: AnyPath, request: SaveRequest) -> Result | Non
     made_by = existing.provenance
     if request.task is None or made_by.get("task") != _task_digest(request) or made_by["attempt"] >= request.attempt:
         return None
+    record.subject(existing)
     return _result(target, request.step, existing) | {"skipped": True}
 
 

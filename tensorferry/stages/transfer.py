@@ -19,6 +19,7 @@ from tensorferry.layouts.lora import PEFT_WEIGHTS
 from tensorferry.layouts.translation import Translation
 from tensorferry.machine import memory_budget, worker_count
 from tensorferry.readers import native
+from tensorferry.report import record
 from tensorferry.serializer import data_files, scratch, shares, writer
 from tensorferry.serializer.executor import drain
 from tensorferry.serializer.joint import Share
@@ -67,6 +68,7 @@ def transfer(
         "stamps": [each.stamp for each in inputs],
     }
     checkpoint = replace(translation.checkpoint, provenance=provenance)
+    record.subject(checkpoint, inputs)
     tensor_count = max(len(source.leaves), len(checkpoint.leaves))
     side_bytes = sum(map(len, checkpoint.side_files.values()))
     budget_bytes, process_bytes = working_budget(memory_budget(request.memory), tensor_count, 2 * side_bytes)

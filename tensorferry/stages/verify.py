@@ -18,6 +18,7 @@ from tensorferry.errors import CorruptCheckpointError, listing, storage_errors
 from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.parallel import Job, Runner
 from tensorferry.readers import open_checkpoint, views_for_other_readers
+from tensorferry.report import record
 from tensorferry.stages import requests
 from tensorferry.stages.budget import SMALL_BYTES, counter, small_batches
 from tensorferry.stages.requests import VerifyRequest
@@ -47,6 +48,8 @@ def run(request: VerifyRequest, progress: Progress | None = None) -> Result:
     started, budget_bytes = time.monotonic(), memory_budget(request.memory)
     with storage_errors(), gc_paused():
         checkpoint = open_checkpoint(request.source, step=request.step, item=request.item)
+        record.subject(checkpoint.select(requests.patterns_of(request.select)))
+        record.phase("Read and check")
         for name in checkpoint.side_files:
             checkpoint.side_files[name]
         read = _read(checkpoint.select(requests.patterns_of(request.select)), budget_bytes, progress)

@@ -16,6 +16,7 @@ from xxhash import xxh3_128
 from tensorferry import documents
 from tensorferry.errors import CorruptCheckpointError, DestinationError, UsageError
 from tensorferry.readers import locate
+from tensorferry.report import record
 from tensorferry.serializer.scratch import choose_folder
 from tensorferry.serving.description import GRAPH
 from tensorferry.stages.copy import copy_files
@@ -61,7 +62,9 @@ def publish(
         local.require_space(empty, size_bytes, "the SavedModel")
         build(empty)
         create_files(empty, {_RECEIPT: documents.pretty({"recipe": recipe, "xxh3_128": _checksums(empty)})})
+        record.phase("Validate")
         check(empty)
+        record.phase("Commit")
 
     if isinstance(folder, GcsPath):
         with transaction(base) as current, _scratch_folder(scratch, base, size_bytes) as built:

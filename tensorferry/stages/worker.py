@@ -2,7 +2,8 @@
 
 FILE, or standard input, holds an `Order`. It has secrets, and is the same on every host; the environment gives each its
 place. Events are lines that start with `EVENT_MARK`, because a pod's log merges them with whatever else is printed: any
-number of `{"progress": [done, total]}`, then `{"result": ...}` or `{"error": ...}`.
+number of `{"progress": [done, total]}`, host 0's `{"report": [number, piece]}`, then `{"result": ...}` or
+`{"error": ...}`.
 """
 
 import importlib
@@ -27,6 +28,7 @@ from tensorferry import __version__
 from tensorferry.errors import RequestError, StageError, TensorferryError
 from tensorferry.hosts import Hosts
 from tensorferry.process import single_threaded_blas, unwind_on_sigterm
+from tensorferry.report import packing, record
 from tensorferry.stages import requests
 from tensorferry.storage.identity import Identity, acting_as
 from tensorferry.types import Result
@@ -36,6 +38,7 @@ EVENT_MARK = "@tensorferry-event "
 INDEX_VARIABLE, COORDINATOR_VARIABLE = "TENSORFERRY_HOST_INDEX", "TENSORFERRY_COORDINATOR"
 
 _PROGRESS_INTERVAL_S = 2.0
+_REPORT_PIECE_BYTES = 4000  # with its line, under PIPE_BUF, so that no other output lands inside it
 _EXIT_S = 10.0  # for the function's threads and exit handlers, once the result is out
 _JOIN_S = 7 * 24 * 3600  # a peer may still wait for its machine; if it fails, the pool stops this host
 
@@ -89,6 +92,11 @@ class _Events:
             self._next_progress = time.monotonic() + _PROGRESS_INTERVAL_S
             self.send(progress=[done_bytes, total_bytes])
 
+    def report(self, noted: record.Record) -> None:
+        if os.environ.get(INDEX_VARIABLE, "0") == "0":
+            for numbered in enumerate(packing.pieces(packing.pack(noted.details()), _REPORT_PIECE_BYTES)):
+                self.send(report=numbered)
+
 
 def is_pathways(env: Mapping[str, str]) -> bool:
     """One process then drives every device, through a proxy."""
@@ -135,6 +143,8 @@ def _run(order: Order, events: _Events) -> Result:
     if not stage.accelerator:
         single_threaded_blas()
     with ExitStack() as stack:
+        stack.callback(events.report, noted := record.Record(order.stage))
+        stack.enter_context(record.into(noted))
         sys.path += [entry for entry in order.python_path if entry not in sys.path]
         if order.code:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorferry-code-"))
@@ -153,7 +163,9 @@ def _run(order: Order, events: _Events) -> Result:
             else:
                 options["hosts"] = hosts
         with acting_as(order.identity):
-            return importlib.import_module(f"tensorferry.stages.{order.stage}").run(request, events.progress, **options)
+            module = importlib.import_module(f"tensorferry.stages.{order.stage}")
+            record.phase("Read metadata and plan")
+            return module.run(request, events.progress, **options)
 
 
 def _join_jax(hosts: Hosts) -> None:

@@ -1,0 +1,7 @@
+"""A function for the pool's worker to call."""
+
+import os
+
+
+def tell_the_token():
+    raise ValueError(f"<b>{os.environ['HF_TOKEN']}</b> was refused")
