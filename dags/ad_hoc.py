@@ -1,12 +1,12 @@
 """Convert any checkpoint, with no code: fill in the trigger form, or pass `--conf`.
 
-Only `source` and `destination` are required.
+Only `source` and `destination` are required. The result is read back before the run succeeds.
 """
 
 from airflow.sdk import DAG, Param, task
 from airflow.sdk.exceptions import AirflowFailException
 
-from tensorferry.operators import ConvertCheckpointOperator
+from tensorferry.operators import ConvertCheckpointOperator, VerifyCheckpointOperator
 
 LAYOUTS = ["huggingface", "maxtext", "maxtext-unscanned", "tunix", "peft"]
 
@@ -29,6 +29,9 @@ PARAMS = {
     "base": optional("string", "Base model", "A folder or hf://org/model. It supplies the config and the tokenizer."),
     "dtype": optional("string", "Dtype", "Cast floating tensors.", examples=["bfloat16", "float16", "float32"]),
     "overwrite": Param(False, type="boolean", title="Overwrite", description="Replace a checkpoint that is there."),
+    "allow_non_finite": Param(
+        False, type="boolean", title="Allow NaN", description="Let a result with NaN or infinity pass verification."
+    ),
     "step": optional("integer", "Step", "Empty means the latest finished one.", "What to read", minimum=0),
     "item": optional("string", "Item", "Needed if the step holds several.", "What to read"),
     "select": Param(
@@ -65,5 +68,11 @@ with DAG("tensorferry_convert", schedule=None, params=PARAMS, doc_md=__doc__, ta
         if unknown := sorted(set(dag_run.conf or {}) - set(PARAMS)):
             raise AirflowFailException(f"Unknown parameters: {', '.join(unknown)}. There are: {', '.join(PARAMS)}.")
 
-    converted = ConvertCheckpointOperator(task_id="convert", **{name: dag.param(name) for name in PARAMS})
+    options = {name: dag.param(name) for name in PARAMS if name != "allow_non_finite"}
+    converted = ConvertCheckpointOperator(task_id="convert", **options)
     check_names() >> converted
+    VerifyCheckpointOperator(
+        task_id="verify",
+        source=converted.output,
+        **{name: dag.param(name) for name in ("allow_non_finite", "memory", "accelerator_conn_id", "gcp_conn_id")},
+    )

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tensorferry.hooks.accelerator_pool import AcceleratorPoolHook as AcceleratorPoolHook
     from tensorferry.hooks.gcs import GCSCheckpointHook as GCSCheckpointHook
+    from tensorferry.hooks.new_checkpoint import NewCheckpointTrigger as NewCheckpointTrigger
     from tensorferry.hooks.stage_trigger import StageTrigger as StageTrigger
 
 _MODULES = {
     "AcceleratorPoolHook": "accelerator_pool",
     "GCSCheckpointHook": "gcs",
+    "NewCheckpointTrigger": "new_checkpoint",
     "StageTrigger": "stage_trigger",
 }
 

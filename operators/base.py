@@ -16,11 +16,37 @@ from tensorferry.errors import RequestError, TensorferryError
 from tensorferry.hooks.accelerator_pool import AcceleratorPoolHook
 from tensorferry.hooks.google_connection import identity_of
 from tensorferry.hooks.job import error_named
+from tensorferry.operators import lineage
 from tensorferry.plugin.reporting import ReportLink, reporting
 from tensorferry.stages import requests
 from tensorferry.types import PathLike, Result
 
 _POD_FIELDS = ("image", "cpu", "host_memory", "scratch_disk")
+
+
+def given(value: Any) -> Any:
+    """An optional Param that is left empty renders as one of these."""
+    return None if value in ("", "None") else value
+
+
+def path_of(value: Any, name: str) -> Any:
+    """A field takes a path, or an upstream result."""
+    if not isinstance(value, Mapping):
+        return value
+    if "uri" not in value:
+        raise RequestError(f"{name} must be a path or an upstream result with a 'uri', not {value!r}.")
+    return value["uri"]
+
+
+@contextmanager
+def failing_for_good() -> Iterator[None]:
+    """Fail the task with no retry, if another try would fail in the same way."""
+    try:
+        yield
+    except TensorferryError as error:
+        if error.retryable:
+            raise
+        raise AirflowFailException(str(error)) from error
 
 
 class PoolOperator(BaseOperator):
@@ -72,13 +98,14 @@ class PoolOperator(BaseOperator):
         self.host_memory = host_memory
         self.scratch_disk = scratch_disk
         self._hook: AcceleratorPoolHook | None = None
+        self._result: Result = {}
 
     def execute(self, context: Context) -> Result:
         deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
         with self._pool() as hook, reporting(context) as report:
             instance, conn_id, chain = context.get("ti"), self._given("gcp_conn_id"), self._given("impersonation_chain")
             job = hook.submit(
-                requests.build(self.request_type, **self._fields(context)),
+                self._request(context),
                 env=self._environment(),
                 python_path=[str(folder) for folder in self._dag_folders()],
                 code=self._code(),
@@ -115,7 +142,15 @@ class PoolOperator(BaseOperator):
         """Every result passes through here on its way to XCom, whether or not the task was deferred."""
         for note in result.get("notes", ()):
             self.log.info("%s", note)
+        self._result = result
+        lineage.describe_events(self.outlets, context, result)
         return result
+
+    def get_openlineage_facets_on_start(self) -> Any:
+        return self.get_openlineage_facets_on_complete(None)
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        return lineage.datasets(*self._lineage(self._fields(Context()), self._result))
 
     def on_kill(self) -> None:
         if self._hook is not None:
@@ -137,18 +172,24 @@ class PoolOperator(BaseOperator):
         overrides = {name: str(value).strip() for name in _POD_FIELDS if (value := self._given(name))}
         self._hook = AcceleratorPoolHook(self._given("accelerator_conn_id"), overrides=overrides)
         try:
-            yield self._hook
-        except TensorferryError as error:
-            if error.retryable:
-                raise
-            raise AirflowFailException(str(error)) from error  # another try would fail in the same way
+            with failing_for_good():
+                yield self._hook
         finally:
             self._hook.close()
             self._hook = None
 
     def _given(self, name: str) -> Any:
-        """An optional Param that is left empty renders as one of these."""
-        return None if (value := getattr(self, name)) in ("", "None") else value
+        return given(getattr(self, name))
+
+    def _request(self, context: Context) -> Any:
+        return requests.build(self.request_type, **self._fields(context))
+
+    def _lineage(self, fields: dict[str, Any], result: Result) -> tuple[list[Any], list[Any]]:
+        """The paths that are read, and those that are written. The result, once there is one, names the step."""
+        read = [fields.get(name) for name in self.result_fields if name != "source"]
+        if "destination" not in fields:
+            return [result.get("uri", fields.get("source")), *read], []
+        return [result.get("source", fields.get("source")), *read], [result.get("uri", fields["destination"])]
 
     def _fields(self, context: Context) -> dict[str, Any]:
         required = ("source", "destination", "function")
@@ -158,10 +199,8 @@ class PoolOperator(BaseOperator):
             if name in self.template_fields
         }
         for name in self.result_fields:
-            if isinstance(result := fields.get(name), Mapping):
-                if "uri" not in result:
-                    raise RequestError(f"{name} must be a path or an upstream result with a 'uri', not {result!r}.")
-                fields[name] = result["uri"]
+            if name in fields:
+                fields[name] = path_of(fields[name], name)
         return fields
 
     def _environment(self) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from airflow.sdk import BaseHook
+from airflow.sdk import BaseHook, Context
 
 from tensorferry.errors import RequestError
 from tensorferry.operators.base import StageOperator
@@ -67,6 +67,12 @@ class ConvertCheckpointOperator(StageOperator):
         self.scratch = scratch
         self.huggingface_conn_id = huggingface_conn_id
         self.workers = workers
+
+    def _request(self, context: Context) -> Any:
+        from tensorferry.stages.convert import check_values
+
+        check_values(request := super()._request(context))
+        return request
 
     def _workers(self) -> int:
         if (workers := self._given("workers")) is None:

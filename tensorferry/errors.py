@@ -39,6 +39,14 @@ class DestinationError(TensorferryError):
     """The destination holds something that may not be replaced."""
 
 
+class VerificationError(TensorferryError):
+    """A checkpoint can be read, but did not pass a check."""
+
+
+class StaleCheckpointError(TensorferryError):
+    """The newest step is older than was allowed."""
+
+
 class StorageError(TensorferryError):
     """The file system or a remote service failed."""
 

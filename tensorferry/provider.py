@@ -14,8 +14,17 @@ def get_provider_info() -> dict[str, Any]:
         "versions": [__version__],
         "operators": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.operators"]}],
         "hooks": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.hooks"]}],
-        "triggers": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.hooks.stage_trigger"]}],
         "extra-links": ["tensorferry.plugin.reporting.ReportLink"],
+        "sensors": [{"integration-name": "Tensorferry", "python-modules": ["tensorferry.operators.sensor"]}],
+        "task-decorators": [
+            {"name": "save_checkpoint", "class-name": "tensorferry.operators.decorator.save_checkpoint"}
+        ],
+        "triggers": [
+            {
+                "integration-name": "Tensorferry",
+                "python-modules": ["tensorferry.hooks.stage_trigger", "tensorferry.hooks.new_checkpoint"],
+            }
+        ],
         "connection-types": [
             {
                 "connection-type": "accelerator_pool",

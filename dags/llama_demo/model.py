@@ -47,16 +47,23 @@ def logits(params: dict, tokens: jax.Array, config: dict) -> jax.Array:
     return x @ (decoder["logits_dense"]["kernel"] if "logits_dense" in decoder else embedding.T)
 
 
-def _rotate(x: jax.Array, positions: jax.Array, config: dict) -> jax.Array:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    theta = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
-    frequencies = theta ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1])
-    is_llama3 = rope.get("rope_type") == "llama3"
-    if is_llama3:  # long wavelengths are stretched, and MaxText pairs neighbouring lanes
+def rope_frequencies(config: dict) -> np.ndarray:
+    rope, size = _rope(config), config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    frequencies = (rope.get("rope_theta") or config.get("rope_theta", 10000.0)) ** -(np.arange(0, size, 2) / size)
+    if rope.get("rope_type") == "llama3":  # long wavelengths are stretched
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
         kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
         frequencies = frequencies * (kept + (1 - kept) / rope["factor"])
-    angles = positions[:, None, None] * frequencies.astype(np.float32)
+    return frequencies.astype(np.float32)
+
+
+def _rope(config: dict) -> dict:
+    return config.get("rope_parameters") or config.get("rope_scaling") or {}
+
+
+def _rotate(x: jax.Array, positions: jax.Array, config: dict) -> jax.Array:
+    angles = positions[:, None, None] * rope_frequencies(config)
+    is_llama3 = _rope(config).get("rope_type") == "llama3"  # for which MaxText pairs neighbouring lanes
     a, b = (x[..., 0::2], x[..., 1::2]) if is_llama3 else jnp.split(x, 2, -1)
     # Queries and keys get the same lane order here, so their products do not depend on it.
     return jnp.concatenate([a * jnp.cos(angles) - b * jnp.sin(angles), b * jnp.cos(angles) + a * jnp.sin(angles)], -1)

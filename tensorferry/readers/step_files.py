@@ -31,13 +31,17 @@ def beside(item: AnyPath) -> Beside:
     for name, child in sorted(children.items()):
         if name == item.name or name in MARKERS or name.startswith("."):
             continue
-        is_wanted = is_step or name in _RELEASED or (child / _JSON_ITEM_FILE).is_file()
+        is_wanted = is_step or name in _RELEASED or is_json_item(child)
         if is_wanted and (paths := _plain_files(child)) is not None and stay_inside(paths, step):
             if paths:
                 found.files[name] = {relative_name(path, step): open_file(path) for path in paths}
         else:
             found.others.append(name)
     return found
+
+
+def is_json_item(folder: AnyPath) -> bool:
+    return (folder / _JSON_ITEM_FILE).is_file()
 
 
 def _plain_files(entry: AnyPath) -> list[AnyPath] | None:

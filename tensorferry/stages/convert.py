@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorferry.checkpoint import Checkpoint
-from tensorferry.dtypes import parse_floating_dtype
+from tensorferry.dtypes import DType, parse_floating_dtype
 from tensorferry.errors import RequestError, UsageError, storage_errors
 from tensorferry.hosts import Hosts
 from tensorferry.layouts import families, keep, translate
@@ -76,12 +76,7 @@ def run(request: ConvertRequest, progress: Progress | None = None, *, hosts: Hos
 
 
 def _run(request: ConvertRequest, team: Team | None, progress: Progress | None) -> Result:
-    to = _choice("to", request.to, TARGETS, _TARGET_ALIASES)
-    rope_order = _choice("rope_order", request.rope_order, _ROPE_ORDERS, {})
-    dtype = None if request.dtype is None else parse_floating_dtype(request.dtype)
-    max_file_bytes = None if request.max_file_size is None else parse_size(request.max_file_size, "max_file_size")
-    _require_coherent(request, to)
-
+    to, rope_order, dtype, max_file_bytes = _parse(request)
     with storage_errors(), gc_paused():
         table = None if request.mapping is None else families.read_table(request.mapping)
         whole, origin = _open_as_leader_does(request, team)
@@ -142,6 +137,25 @@ def _open(uri: str, step: int | None, item: str | None) -> tuple[Checkpoint, str
     if origin.startswith("hf://"):
         return replace(checkpoint, stamp=origin), origin
     return checkpoint, checkpoint.uri
+
+
+def check_values(request: ConvertRequest) -> None:
+    """Refuse what is wrong whatever the files hold. It reads nothing, so it can run before a pool is asked."""
+    _parse(request)
+    memory_budget(request.memory)
+    source_path(request.destination)
+    for uri in (request.source, request.base, request.lora):
+        if uri is not None and not hub.parse(uri):
+            source_path(uri)
+
+
+def _parse(request: ConvertRequest) -> tuple[str | None, str | None, DType | None, int | None]:
+    to = _choice("to", request.to, TARGETS, _TARGET_ALIASES)
+    rope_order = _choice("rope_order", request.rope_order, _ROPE_ORDERS, {})
+    dtype = None if request.dtype is None else parse_floating_dtype(request.dtype)
+    max_file_bytes = None if request.max_file_size is None else parse_size(request.max_file_size, "max_file_size")
+    _require_coherent(request, to)
+    return to, rope_order, dtype, max_file_bytes
 
 
 def _open_adapter(request: ConvertRequest, source: Checkpoint, origin: str) -> tuple[Checkpoint, str]:

@@ -16,6 +16,7 @@ from tensorferry.serializer.manifest import COMMIT_MARKER, MANIFEST
 from tensorferry.serializer.uploads import MAX_PART_BYTES
 from tensorferry.stages.occupancy import is_occupied, require_writable
 from tensorferry.stages.publish import MARKER_TEXT
+from tensorferry.stages.requests import CopyRequest
 from tensorferry.storage import local
 from tensorferry.storage.commit import transaction
 from tensorferry.storage.gcs.file import GcsFile
@@ -34,7 +35,7 @@ from tensorferry.storage.paths import (
     open_files,
     source_path,
 )
-from tensorferry.types import PathLike, Result
+from tensorferry.types import PathLike, Progress, Result
 
 
 def copy(source: PathLike, destination: PathLike, *, step: int | None = None, overwrite: bool = False) -> Result:
@@ -72,6 +73,10 @@ def copy(source: PathLike, destination: PathLike, *, step: int | None = None, ov
         "skipped": skipped,
         "seconds": round(time.monotonic() - started, 3),
     }
+
+
+def run(request: CopyRequest, progress: Progress | None = None) -> Result:
+    return copy(request.source, request.destination, step=request.step, overwrite=request.overwrite)
 
 
 def _files_of(origin: AnyPath) -> dict[str, File]:

@@ -5,10 +5,11 @@ from tensorferry.readers import locate, series
 from tensorferry.serializer.manifest import MANIFEST
 from tensorferry.serializer.orbax_index import STEP_METADATA
 from tensorferry.stages.occupancy import foreign_names, is_occupied
+from tensorferry.stages.requests import DeleteRequest
 from tensorferry.storage import commit
 from tensorferry.storage.gcs.path import GcsPath
 from tensorferry.storage.paths import AnyPath, source_path
-from tensorferry.types import PathLike
+from tensorferry.types import PathLike, Progress, Result
 
 
 def delete(path: PathLike, *, step: int | None = None) -> bool:
@@ -27,11 +28,20 @@ def delete(path: PathLike, *, step: int | None = None) -> bool:
             raise RequestError(f"{listing([str(each) for each in targets])} are all step {step}. Name one of them.")
         for each in targets:
             _require_checkpoint(each, is_step=step is not None)
-            is_file = each.is_file()
-            commit.delete(each, last=(MANIFEST, STEP_METADATA))
-            if is_file and (arrays := each.parent / f"{each.name}_gda").is_dir():  # where Flax keeps sharded arrays
-                commit.delete(arrays)
+            remove(each)
         return bool(targets)
+
+
+def run(request: DeleteRequest, progress: Progress | None = None) -> Result:
+    return {"uri": request.source, "step": request.step, "deleted": delete(request.source, step=request.step)}
+
+
+def remove(path: AnyPath) -> None:
+    """With no check of what `path` is."""
+    is_file = path.is_file()
+    commit.delete(path, last=(MANIFEST, STEP_METADATA))
+    if is_file and (arrays := path.parent / f"{path.name}_gda").is_dir():  # where Flax keeps sharded arrays
+        commit.delete(arrays)
 
 
 def _require_checkpoint(path: AnyPath, *, is_step: bool) -> None:

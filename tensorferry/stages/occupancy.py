@@ -11,7 +11,7 @@ from tensorferry.storage.gcs.journal import PLAIN_COMMIT
 from tensorferry.storage.gcs.path import GcsPath
 from tensorferry.storage.paths import AnyPath, children_of, relative_name
 
-_MARKERS = (*step_files.MARKERS, ".DS_Store", PLAIN_COMMIT)
+MARKERS = (*step_files.MARKERS, ".DS_Store", PLAIN_COMMIT)
 _DATA_PATTERNS = (
     manifest.MANIFEST,
     manifest.CHECKSUMS,
@@ -20,7 +20,7 @@ _DATA_PATTERNS = (
     "adapter_model.safetensors",
 )
 _FOLDER_PATTERNS = (
-    *_MARKERS,
+    *MARKERS,
     *(pattern.partition("/")[0] for pattern in CONFIG_PATTERNS),
     *_DATA_PATTERNS,
 )
@@ -59,7 +59,7 @@ def require_writable(path: AnyPath, inner: tuple[int, str] | None = None, *, ove
 
 def foreign_names(folder: AnyPath, inner: tuple[int, str] | None = None) -> str:
     """What `folder` holds that is no part of a single checkpoint, as text. It is empty if there is nothing."""
-    return listing([relative_name(each, folder) for each in _foreign(folder, inner)])
+    return listing([relative_name(each, folder) for each in foreign(folder, inner)])
 
 
 def is_step(path: AnyPath) -> bool:
@@ -67,9 +67,9 @@ def is_step(path: AnyPath) -> bool:
     return (path / orbax_index.STEP_METADATA).exists() and not locate.format_of(path)
 
 
-def _foreign(folder: AnyPath, inner: tuple[int, str] | None) -> list[AnyPath]:
+def foreign(folder: AnyPath, inner: tuple[int, str] | None = None) -> list[AnyPath]:
     """What `folder` holds apart from the one checkpoint that this write stands in for."""
-    children = [child for child in children_of(folder) if child.name not in _MARKERS]
+    children = [child for child in children_of(folder) if child.name not in MARKERS]
     if locate.format_of(folder):
         patterns = (*_FOLDER_PATTERNS, *(_ORBAX_PATTERNS if formats.has_orbax_index(folder) else ()))
         ours = {name.partition("/")[0] for name in _manifest_field(folder, "side_files")}
@@ -77,12 +77,12 @@ def _foreign(folder: AnyPath, inner: tuple[int, str] | None) -> list[AnyPath]:
         return [child for child in unknown if not any((child / name).exists() for name in (".zarray", "zarr.json"))]
     if is_step(folder):
         is_single = [child.name for child in children] == locate.items(folder) and len(children) == 1
-        return _foreign(children[0], None) if is_single else children
+        return foreign(children[0], None) if is_single else children
     # A root is a training run's, unless it holds just what is being written again, or an earlier conversion.
     if len(children) == 1 and is_step(step := children[0]) and len(items := locate.items(step)) == 1:
         is_same = inner is not None and (step.name, items[0]) == (str(inner[0]), inner[1])
         if is_same or "recipe" in _manifest_field(step / items[0], "provenance"):
-            return _foreign(step, None)
+            return foreign(step, None)
     return children
 
 

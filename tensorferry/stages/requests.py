@@ -1,7 +1,7 @@
 """The JSON requests that the Python API, the CLI and the operators all build. This module imports no engine code."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 
@@ -100,9 +100,52 @@ class DiffRequest(_Check, frozen=True, kw_only=True, tag="diff"):
     scratch: str | None = None
 
 
+class GateRequest(_Check, frozen=True, kw_only=True, tag="gate"):
+    allow_non_finite: bool = False
+    reference: str | None = None
+    atol: float | None = None
+    scratch: str | None = None
+
+
+class CheckRequest(GateRequest, frozen=True, kw_only=True, tag="check"):
+    function: str
+    arguments: dict[str, Any] = {}
+
+
+class PinRequest(_Stage, frozen=True, kw_only=True, tag="pin"):
+    source: str
+    destination: str | None = None
+    """The root whose pointer says what has been published."""
+    max_age: float | str | None = None
+
+
+class CopyRequest(_Request, frozen=True, kw_only=True, tag="copy"):
+    source: str
+
+
+class DeleteRequest(_Stage, frozen=True, kw_only=True, tag="delete"):
+    source: str
+
+
+class PointerRequest(_Stage, frozen=True, kw_only=True, tag="pointer"):
+    source: str
+    destination: str
+    origin: dict[str, Any] | None = None
+    export: str | None = None
+    rollback: bool = False
+
+
+class PruneRequest(_Stage, frozen=True, kw_only=True, tag="prune"):
+    root: str
+    keep_last: Annotated[int, msgspec.Meta(ge=0)]
+    keep_every: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    pointer: str | None = None
+    dry_run: bool = False
+
+
 Request: TypeAlias = SaveRequest | ConvertRequest | ExportRequest | VerifyRequest | DiffRequest
 
-R = TypeVar("R", bound=_Stage)
+R = TypeVar("R", bound=msgspec.Struct)
 
 
 def patterns_of(select: str | Sequence[str] | None) -> list[str]:
@@ -113,12 +156,12 @@ def build(kind: type[R], **fields: Any) -> R:
     """Check `fields` and make a request of them. None means the default, and "5" from a template means 5."""
     given = {name: value for name, value in fields.items() if value is not None}
     try:
-        return msgspec.convert(msgspec.to_builtins(given, enc_hook=_plain), kind, strict=False)
+        return msgspec.convert(msgspec.to_builtins(given, enc_hook=plain), kind, strict=False)
     except (msgspec.ValidationError, TypeError) as error:
         raise UsageError(f"Bad {kind.__struct_config__.tag} request: {error}.") from None
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if hasattr(value, "__fspath__"):
         return value.__fspath__()
     if isinstance(value, type) or (hasattr(value, "itemsize") and hasattr(value, "name")):  # jnp.bfloat16, or a dtype

@@ -43,7 +43,11 @@ def latest_step(root: PathLike) -> Step | None:
 def _step(path: AnyPath, *, is_finished: bool) -> Step:
     number = series.step_number(path)
     assert number is not None
-    return Step(number, str(path), datetime.fromtimestamp(_finished_at(path), UTC) if is_finished else None)
+    return Step(number, str(path), finished_at(path) if is_finished else None)
+
+
+def finished_at(path: AnyPath) -> datetime:
+    return datetime.fromtimestamp(_finished_at(path), UTC)
 
 
 def _finished_at(path: AnyPath) -> float:

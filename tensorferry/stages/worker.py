@@ -57,6 +57,13 @@ STAGES = {
     "export": Stage(requests.ExportRequest, accelerator=True),
     "verify": Stage(requests.VerifyRequest),
     "diff": Stage(requests.DiffRequest),
+    "gate": Stage(requests.GateRequest),
+    "check": Stage(requests.CheckRequest, accelerator=True),
+    "pin": Stage(requests.PinRequest),
+    "copy": Stage(requests.CopyRequest),
+    "delete": Stage(requests.DeleteRequest),
+    "pointer": Stage(requests.PointerRequest),
+    "prune": Stage(requests.PruneRequest),
 }
 
 

@@ -66,7 +66,7 @@ def delete(path: AnyPath, *, last: Collection[str] = ()) -> None:
     elif path.is_symlink() or path.is_file():
         path.unlink()
     else:
-        with _locked(path):
+        with locked(path):
             _clear_leftovers(path)
             path.rename(trash := _sibling(path, "trash"))
             local.sync(path.parent)
@@ -113,7 +113,7 @@ def _transaction(destination: Path) -> Iterator[Transaction]:
     if os.path.ismount(destination):
         raise DestinationError(f"{destination} is a mount point, which cannot be renamed. Name a folder inside it.")
     local.make_durable_folders(destination.parent)
-    with _locked(destination):
+    with locked(destination):
         _clear_leftovers(destination)
         current = _LocalTransaction(destination)
         current.staging.mkdir()
@@ -129,7 +129,7 @@ def _sibling(destination: Path, role: str) -> Path:
 
 
 @contextmanager
-def _locked(destination: Path) -> Iterator[None]:
+def locked(destination: Path) -> Iterator[None]:
     path = _sibling(destination, "lock")
     while True:
         with open(path, "a") as lock:

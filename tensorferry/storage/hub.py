@@ -10,17 +10,23 @@ from tensorferry.storage.paths import AnyPath, source_path
 _URI = re.compile(r"hf://(?P<repo>[\w.-]+(?:/[\w.-]+)?)/?(?:@(?P<revision>\S+?))?/?", re.IGNORECASE)
 
 
+def parse(uri: str) -> re.Match[str] | None:
+    """The `repo` and the `revision`, or None for what is not an `hf://` URI."""
+    if not uri.strip().lower().startswith("hf://"):
+        return None
+    if not (match := _URI.fullmatch(uri.strip())):
+        raise RequestError(f"{uri!r} is not of the form hf://org/model or hf://org/model@revision.")
+    return match
+
+
 def fetch(uri: str, patterns: Sequence[str]) -> tuple[AnyPath, str]:
     """A path for `uri`, and the name to record for it. A Hub model is recorded with its commit.
 
     Only top-level files that match `patterns` are downloaded. The token is the Hub client's usual one: `HF_TOKEN`.
     """
-    if not uri.strip().lower().startswith("hf://"):
+    if not (match := parse(uri)):
         path = source_path(uri)
         return path, str(path)
-    match = _URI.fullmatch(uri.strip())
-    if not match:
-        raise RequestError(f"{uri!r} is not of the form hf://org/model or hf://org/model@revision.")
 
     from huggingface_hub import errors, snapshot_download
 

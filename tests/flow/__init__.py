@@ -1,0 +1,1 @@
+"""Pipelines: the sensor, the triggers, the gate, the pointer, pruning and the example DAGs."""
