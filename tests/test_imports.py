@@ -6,11 +6,11 @@ from tests.support import ROOT
 
 # Each may import only those after it. The modules directly under tensorferry/ that are not named count as "core".
 LAYERS = [
-    *("operators", "provider", "hooks", "__main__", "cli", "commands", "stages", "report", "serving", "layouts"),
-    *("loaders", "schema", "readers", "serializer", "team", "core", "storage", "base"),
+    *("operators", "provider", "hooks", "plugin", "__main__", "cli", "commands", "stages", "report", "serving"),
+    *("layouts", "loaders", "schema", "readers", "serializer", "team", "core", "storage", "base"),
 ]
 BASE = {"documents", "dtypes", "errors", "limits", "types", "units", "__version__"}
-KNOWS_AIRFLOW = {"operators", "provider", "hooks"}
+KNOWS_AIRFLOW = {"operators", "provider", "hooks", "plugin"}
 
 
 def layer_of(name):

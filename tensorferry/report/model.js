@@ -14,7 +14,8 @@ const sources = rowsOf(report.contents?.sources);
   });
 }
 
-const totalBytes = sum(tensors, (tensor) => tensor.bytes);
+const bytesOf = (items) => sum(items, (tensor) => tensor.bytes);
+const totalBytes = bytesOf(tensors);
 const shapeOf = (tensor) => `(${tensor.shape.join(", ")})`;
 const folded = (name) => name.replace(/(?<=^|[._/])\d+(?=[./]|$)/g, "*"); // like layers then share a name
 

@@ -1,6 +1,12 @@
 // The page's sections. Each is left out when the report has nothing for it.
 
 const CHART_ROWS = 12;
+const TITLES = { gate: "Verify", check: "Verify", pointer: "Publish" };
+const SHOWN_ABOVE = new Set([
+  ...["uri", "step", "item", "tensors", "bytes", "seconds", "skipped", "notes", "left_out", "kept", "removed"],
+  ...["ok", "failures", "checksums", "non_finite", "reference", "check", "validation"],
+]);
+const title = TITLES[report.stage] ?? report.stage?.replace(/./, (first) => first.toUpperCase()) ?? report.task.task_id;
 const tree = tensors.length > 0 && tensorTree();
 const searchRow = (kind, query, ...cells) => h(`button.row.${kind}`, { onclick: () => tree.search(query) }, cells);
 
@@ -12,46 +18,49 @@ if (phases.length && report.task?.seconds > stageSeconds) {
 const totalSeconds = report.task?.seconds ?? stageSeconds;
 
 function header() {
-  const stage = report.stage ? report.stage[0].toUpperCase() + report.stage.slice(1) : report.task.task_id;
-  const state = report.task && (report.task.state === "done" && result.skipped ? "already done" : report.task.state);
+  const { task } = report;
+  const state = task?.state === "done" && result.skipped ? "already done" : task?.state;
   const place = ["step", "item"].filter((key) => result[key] != null).map((key) => `${key} ${result[key]}`);
-  const task = report.task && [report.task.dag_id, report.task.task_id + (report.task.map_index < 0 ? "" : `[${report.task.map_index}]`)];
-  document.title = `${stage} · Tensorferry report`;
+  const names = task ? [task.dag_id, task.task_id + (task.map_index >= 0 ? `[${task.map_index}]` : "")] : [];
+  document.title = `${title} · Tensorferry report`;
   return h(
     "header",
-    h("div.dim", ["Tensorferry report", ...(task || [])].join(" · ")),
-    h("h1", stage, state && h(`span.pill.${state === "failed" ? "bad" : "good"}`, { id: "state" }, state)),
-    h("p", code(result.uri ?? ""), h("span.dim", [report.format, ...place].filter(Boolean).map((text) => ` · ${text}`))),
+    h("div.dim", ["Tensorferry report", ...names].join(" · ")),
+    h("h1", title, state && h(`span.pill.${state === "failed" ? "bad" : "good"}`, { id: "state" }, state)),
+    result.uri && h("p", code(result.uri), h("span.dim", [report.format, ...place].map((it) => it && ` · ${it}`))),
   );
 }
 
 // What was checked: {ok, sentences, rows}, where a row is a name and what is wrong with it.
 function verification() {
-  const sentences = [];
-  const rows = Object.entries(result.non_finite ?? {}).map(([name, { nan, inf }]) => [
+  const { non_finite: nonFinite, diff } = report;
+  const rows = Object.entries(nonFinite ?? {}).map(([name, { nan, inf }]) => [
     name,
     `${number(nan)} NaN, ${number(inf)} infinite`,
   ]);
-  if (result.non_finite) {
-    const how = result.checksums ? "matched their checksums" : "were read whole. This format has no checksums of ours";
-    sentences.push(`${count(result.tensors, "tensor")} (${size(result.bytes)}) ${how}.`);
-    sentences.push(rows.length ? `NaN or infinity is in ${count(rows.length, "tensor")}.` : "No value is NaN or infinite.");
+  const sentences = [];
+  if (nonFinite && "checksums" in result) {
+    const how = result.checksums ? "every checksum matched" : "this format has no checksums of ours";
+    sentences.push(`${count(result.tensors, "tensor")} (${size(result.bytes)}) read whole: ${how}.`);
+    sentences.push(`NaN or infinity is in ${rows.length ? count(rows.length, "tensor") : "no tensor"}.`);
   }
-  const diff = result.diff ?? ("same" in result && result);
   if (diff) {
-    const gap = (found) => (found.count ? `, by up to ${found.max_difference?.toPrecision(3) ?? "infinity"}` : "");
-    for (const [name, found] of Object.entries(diff.different ?? {})) rows.push([name, `differs in ${found.reason}${gap(found)}`]);
-    for (const name of diff.only_in_a ?? []) rows.push([name, "is not in the reference"]);
-    for (const name of diff.only_in_b ?? []) rows.push([name, "is only in the reference"]);
-    sentences.push(`It ${diff.same ? "matches" : "differs from"} ${diff.b?.uri ?? "the reference"}.`);
+    for (const [name, found] of Object.entries(diff.different)) {
+      const gap = found.count ? `, by up to ${found.max_difference?.toPrecision(3) ?? "infinity"}` : "";
+      rows.push([name, `differs in ${found.reason}${gap}`]);
+    }
+    for (const name of diff.only_in_a) rows.push([name, "is not in the reference"]);
+    for (const name of diff.only_in_b) rows.push([name, "is only in the reference"]);
+    sentences.push(`It ${diff.same ? "matches" : "differs from"} ${diff.b.uri}.`);
   }
+  if ("check" in result) sentences.push(`Your check returned ${JSON.stringify(result.check)}.`);
   if (result.validation) {
     const { examples, platform, max_difference: gap } = result.validation;
-    const largest = Number(gap.toPrecision(3));
-    sentences.push(`The export matched its function on ${count(examples, "example")} (${platform}), to within ${largest}.`);
+    const within = `${count(examples, "example")} (${platform}), to within ${Number(gap.toPrecision(3))}`;
+    sentences.push(`The export matched its function on ${within}.`);
   }
-  const hasFailed = report.stage === "verify" && report.task?.state === "failed";
-  if (hasFailed && !sentences.length) sentences.push("It stopped with the error above.");
+  const hasFailed = title === "Verify" && report.task?.state === "failed";
+  if (hasFailed) sentences.push("It did not pass, for the reason above.");
   return { ok: !hasFailed && result.ok !== false && diff?.same !== false, sentences, rows };
 }
 
@@ -77,7 +86,7 @@ function tiles({ ok, sentences }) {
 function sizes() {
   const groups = grouped(tensors, (tensor) => folded(tensor.name));
   const rest = groups.splice(CHART_ROWS).flatMap((group) => group.items);
-  const restBytes = sum(rest, (tensor) => tensor.bytes);
+  const restBytes = bytesOf(rest);
   const cells = (items, bytes) => {
     const parts = grouped(items, (tensor) => tensor.dtype).map((group) => [group.bytes, colourOf(group.key)]);
     return [bar(parts, Math.max(groups[0].bytes, restBytes)), h("span.end", size(bytes))];
@@ -106,8 +115,8 @@ function time() {
     const share = h("span.dim", `${Math.round((100 * seconds) / (totalSeconds || 1))}%`);
     return h("div.row.keyed", h("span", dot(colourAt(index)), name), share, h("span.end", duration(seconds)));
   };
-  const parts = phases.map(([, seconds], index) => [seconds, colourAt(index)]);
-  return phases.length > 0 && card("time", "Where the time went", null, bar(parts, totalSeconds, ".whole"), phases.map(row));
+  const whole = bar(phases.map(([, seconds], index) => [seconds, colourAt(index)]), totalSeconds, ".whole");
+  return phases.length > 0 && card("time", "Where the time went", null, whole, phases.map(row));
 }
 
 function changes() {
@@ -142,7 +151,7 @@ function changes() {
       title: "Left out",
       items: sources.filter((source) => !source.used),
       key: (source) => folded(source.name),
-      row: (items) => h("div.row.noted", tail(nameOf(items)), h("span", size(sum(items, (each) => each.bytes))), times(items)),
+      row: (items) => h("div.row.noted", tail(nameOf(items)), h("span", size(bytesOf(items))), times(items)),
     },
   ];
   const body = h("div");
@@ -151,7 +160,8 @@ function changes() {
     const groups = grouped(kind.items, kind.key).map((group) => group.items);
     body.replaceChildren(groups.length ? list(12, kind.row).show(groups) : h("p.dim", "No tensor."));
   };
-  const tabs = kinds.map((kind) => h("button", { onclick: () => choose(kind) }, `${kind.title} ${number(kind.items.length)}`));
+  const label = (kind) => `${kind.title} ${number(kind.items.length)}`;
+  const tabs = kinds.map((kind) => h("button", { onclick: () => choose(kind) }, label(kind)));
   choose(kinds.find((kind) => kind.items.length) ?? kinds[0]);
   return card("changes", "Changes", `from ${count(sources.length, "source tensor")}`, h("div.tools", tabs), body);
 }
@@ -159,25 +169,33 @@ function changes() {
 function notes() {
   const texts = [
     ...(result.notes ?? []),
-    result.left_out?.length > 0 && `Left out: ${result.left_out.slice(0, 100).join(", ")}${result.left_out.length > 100 ? ", …" : "."}`,
-    report.too_large && "Part of this report was too large to keep. `tensorferry inspect --html` lists any number of tensors.",
+    result.left_out?.length > 0 && `Left out: ${result.left_out.join(", ")}.`,
+    report.too_large && "Part of this report was too large to keep. tensorferry inspect --html has no such limit.",
     report.lost && "The list of tensors and the timings did not arrive whole from the pool.",
   ].filter(Boolean);
-  return texts.length > 0 && card("notes", "Notes", null, texts.map((text) => h("p", text)));
+  return texts.length > 0 && card("notes", "Notes", null, texts.map((text) => h("p", shortened(text))));
+}
+
+// What a prune did with each step.
+function steps() {
+  const fate = result.dry_run ? "would be removed" : "removed";
+  const kept = Object.entries(result.kept).map(([name, reason]) => [name, `kept: ${reason}`]);
+  const rows = [...result.removed.map((name) => [String(name), fate]), ...kept].sort((a, b) => naturally(b[0], a[0]));
+  const row = ([name, text]) => h("div.row.step", code(name), h(text === fate ? "span.bad" : "span", text));
+  return card("steps", "Steps", null, list(15, row).show(rows));
 }
 
 function provenance() {
-  const { stamps, task: digest, carried, ...origin } = report.provenance ?? {}; // those three are for reruns to compare
-  const elsewhere = "uri step item tensors bytes seconds skipped notes left_out ok checksums non_finite validation diff";
-  const rest = Object.entries(result).filter(([key]) => !elsewhere.split(" ").includes(key));
-  const { run_id: run, try_number: attempt } = report.task ?? {};
-  const pairs = new Map([...rest, ...Object.entries(origin)]);
-  const made = [["Airflow run", run && `${run}, try ${attempt}`], ["reported", report.time], ["Tensorferry", report.version]];
-  return card("provenance", "Provenance", null, facts([...pairs, ...made]));
+  const { stamps, task, carried, ...origin } = report.provenance ?? {}; // those three are for reruns to compare
+  const rest = Object.entries(result).filter(([key]) => !SHOWN_ABOVE.has(key));
+  const run = report.task && `${report.task.run_id}, try ${report.task.try_number}`;
+  const made = Object.entries({ "Airflow run": run, ended: report.time, Tensorferry: report.version });
+  return card("provenance", "Provenance", null, facts([...new Map([...rest, ...Object.entries(origin)]), ...made]));
 }
 
 const verified = verification();
 const shardings = grouped(tensors.filter((tensor) => tensor.sharding), (tensor) => tensor.sharding);
+const stopped = (id, heading) => card(id, heading, null, h("p.mono", shortened(report.error)));
 const charts = () => [
   h("div.column", sizes()),
   h("div.column", shares("dtypes", "Dtypes", dtypes), shares("shardings", "Shardings", shardings), time()),
@@ -186,11 +204,12 @@ document.body.append(
   header(),
   h(
     "main",
-    report.error && card("error", report.task.state === "skipped" ? "Skipped" : "Error", null, h("p.mono", report.error)),
+    report.error && (report.task.state === "skipped" ? stopped("skipped", "Skipped") : stopped("error", "Error")),
     tiles(verified),
     verificationCard(verified),
     tree ? charts() : time(),
     notes(),
+    report.stage === "prune" && result.kept && steps(),
     sources.length > 0 && changes(),
     tree && tree.element,
     provenance(),

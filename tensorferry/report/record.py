@@ -47,9 +47,15 @@ def phase(name: str) -> None:
         record.begin(name)
 
 
-def subject(checkpoint: "Checkpoint", inputs: "Sequence[Checkpoint]" = ()) -> None:
-    """The report is about `checkpoint`, which is made from `inputs`. Neither is kept alive."""
+def note(**facts: Any) -> None:
+    """Findings in full, which a result may have to cut short."""
     if record := _current.get():
+        record.facts |= facts
+
+
+def subject(checkpoint: "Checkpoint", inputs: "Sequence[Checkpoint]" = ()) -> None:
+    """The report is about `checkpoint`, which is made from `inputs`. Neither is kept alive, and the first counts."""
+    if (record := _current.get()) and "contents" not in record.facts:
         from tensorferry.report import contents  # operators import this module, and must not load NumPy
 
         record.facts |= contents.of(checkpoint, inputs)

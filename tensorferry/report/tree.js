@@ -14,9 +14,10 @@ function childrenOf(folder) {
   folder.children = groups.map(({ key, items, bytes }) => {
     const isLeaf = items.length === 1;
     let path = isLeaf ? items[0].name : key;
-    // A run of folders with one child each shares a row.
-    for (let next; !isLeaf && (next = items[0].name.slice(0, endOf(items[0].name, path.length))) !== path; path = next) {
-      if (!next.endsWith(SEPARATOR) || !items.every(({ name }) => name.startsWith(next))) break;
+    while (!isLeaf) {
+      const next = items[0].name.slice(0, endOf(items[0].name, path.length));
+      if (next === path || !next.endsWith(SEPARATOR) || !items.every(({ name }) => name.startsWith(next))) break;
+      path = next; // a run of folders with one child each shares a row
     }
     const depth = folder.depth + 1;
     return { label: path.slice(folder.start), start: path.length, depth, items, bytes, isLeaf };
@@ -65,6 +66,7 @@ function tensorTree() {
 
   const rows = list(ROWS_IN_VIEW, (node, index) => {
     const [tensor] = node.items;
+    const colour = node.isLeaf ? colourOf(tensor.dtype) : "var(--line)";
     const onclick = () => {
       if (node.isLeaf) detail.replaceChildren(describe((chosen = tensor)));
       else node.isOpen = !node.isOpen;
@@ -76,17 +78,17 @@ function tensorTree() {
       "button.row.tensor",
       { onclick, ...state },
       h("span", indent, h("span.twist", !node.isLeaf && (node.isOpen ? "▾" : "▸")), h("span.mono", node.label)),
-      node.isLeaf ? h("span", dot(colourOf(tensor.dtype)), tensor.dtype) : h("span.dim", count(node.items.length, "tensor")),
+      node.isLeaf ? h("span", dot(colour), tensor.dtype) : h("span.dim", count(node.items.length, "tensor")),
       code(node.isLeaf ? shapeOf(tensor) : ""),
       node.isLeaf ? beside(tensor) : h("span"),
-      bar([[node.bytes, node.isLeaf ? colourOf(tensor.dtype) : "var(--line)"]], root.bytes),
+      bar([[node.bytes, colour]], root.bytes),
       h("span.end", size(node.bytes)),
     );
   });
 
   function refresh(room = input.value ? ROWS_FOUND : ROWS_IN_VIEW) {
     const items = input.value.trim() ? matching(input.value) : tensors;
-    root = { items, bytes: sum(items, (tensor) => tensor.bytes), start: 0, depth: 0 };
+    root = { items, bytes: bytesOf(items), start: 0, depth: 0 };
     unfold(root, room);
     rows.show(rowsUnder(root));
     const some = items === tensors ? "" : `${number(items.length)} of `;

@@ -34,9 +34,11 @@ const size = (bytes) => scaled(bytes, [" B", " kB", " MB", " GB", " TB"]);
 const number = (value) => value.toLocaleString("en");
 const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 const sum = (items, weigh) => items.reduce((total, item) => total + weigh(item), 0);
+const shortened = (text) => (text.length > MAX_TEXT ? `${text.slice(0, MAX_TEXT)}…` : text);
 const colourAt = (index) => COLOURS[Math.min(index, COLOURS.length - 1)];
 const code = (text) => h("span.mono", { title: visible(text) }, text);
-const tail = (text) => h("span.mono.tail", { title: visible(text) }, h("bdi", { dir: "ltr" }, text)); // cut at its start
+// A name that does not fit loses its start, since its end says more.
+const tail = (text) => h("span.mono.tail", { title: visible(text) }, h("bdi", { dir: "ltr" }, text));
 const dot = (colour) => h("i.dot", { style: { background: colour } });
 
 function duration(seconds) {
@@ -55,9 +57,8 @@ function bar(parts, whole, kind = "") {
 
 function facts(pairs) {
   const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-  const cut = (whole) => (whole.length > MAX_TEXT ? `${whole.slice(0, MAX_TEXT)}…` : whole);
   const known = pairs.filter(([, value]) => value != null && value !== "" && value.length !== 0);
-  return h("dl", known.map(([name, value]) => [h("dt", name), h("dd.mono", cut(text(value)))]));
+  return h("dl", known.map(([name, value]) => [h("dt", name), h("dd.mono", shortened(text(value)))]));
 }
 
 // A scrolling list of any length, of which only the rows in view exist. `show(items)` fills it.

@@ -17,6 +17,7 @@ from tensorferry.layouts.translation import TARGETS, Options
 from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.readers import open_checkpoint
 from tensorferry.readers.side_files import HUGGINGFACE_PATTERNS
+from tensorferry.report import record
 from tensorferry.serializer.grouping import ONE_FILE_BYTES
 from tensorferry.stages import carrying, requests
 from tensorferry.stages.requests import ConvertRequest
@@ -76,6 +77,7 @@ def run(request: ConvertRequest, progress: Progress | None = None, *, hosts: Hos
 
 
 def _run(request: ConvertRequest, team: Team | None, progress: Progress | None) -> Result:
+    record.phase("Read metadata and plan")
     to, rope_order, dtype, max_file_bytes = _parse(request)
     with storage_errors(), gc_paused():
         table = None if request.mapping is None else families.read_table(request.mapping)

@@ -55,6 +55,7 @@ def diff(
 
 
 def run(request: DiffRequest, progress: Progress | None = None) -> Result:
+    record.phase("Read metadata and plan")
     started, atol, requested_bytes = time.monotonic(), request.atol, memory_budget(request.memory)
     if atol is not None and not 0 <= atol < math.inf:
         raise UsageError(f"atol must be a finite number from 0 up, not {atol!r}.")
@@ -94,7 +95,7 @@ def run(request: DiffRequest, progress: Progress | None = None) -> Result:
             different[name] = {"reason": "dtype" if retyped else "values", **described, **found}
     only_a, only_b = [name for name in first if name not in second], [name for name in second if name not in first]
     where_a, where_b = ({"uri": side.uri, "step": side.step, "item": side.item} for side in sides)
-    return {
+    result = {
         "same": not (different or only_a or only_b),
         "a": where_a,
         "b": where_b,
@@ -106,6 +107,8 @@ def run(request: DiffRequest, progress: Progress | None = None) -> Result:
         "only_in_b": only_b,
         "seconds": round(time.monotonic() - started, 3),
     }
+    record.note(diff=result)
+    return result
 
 
 class _Compared(Derived):

@@ -86,6 +86,7 @@ def run(request: ExportRequest, progress: Progress | None = None) -> Result:
 
 def _export(request: ExportRequest, default: Mapping[str, Any], signatures: Any, progress: Progress | None) -> Result:
     started = time.monotonic()
+    record.phase("Read metadata and plan")
     format = _FORMATS.get(re.sub(r"[\s_-]", "", request.format.lower()))
     if format is None:
         raise UsageError(f"format must be {' or '.join(_FORMATS.values())}, not {request.format!r}.")

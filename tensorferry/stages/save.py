@@ -79,6 +79,7 @@ def save_async(
 
 def run(request: SaveRequest, progress: Progress | None = None) -> Result:
     """Call the request's function and save what it returns. A bad destination is refused before the call."""
+    record.phase("Check what is there")
     _json_object(request.metadata)
     if together := jax_board.process_count() > 1:
         with jax_board.next_team(_TIMEOUT_S) as team:

@@ -45,6 +45,7 @@ def verify(
 
 
 def run(request: VerifyRequest, progress: Progress | None = None) -> Result:
+    record.phase("Read metadata and plan")
     started, budget_bytes = time.monotonic(), memory_budget(request.memory)
     with storage_errors(), gc_paused():
         checkpoint = open_checkpoint(request.source, step=request.step, item=request.item)
@@ -56,6 +57,7 @@ def run(request: VerifyRequest, progress: Progress | None = None) -> Result:
         names = set(map(name_of, checkpoint.arrays()))
         checkpoint = replace(checkpoint, leaves={})  # an index of the same tensors takes as much memory again
         _check_indexes(checkpoint, names)
+    record.note(non_finite=read["non_finite"])
     return {
         "ok": request.allow_non_finite or not read["non_finite"],
         "uri": checkpoint.uri,

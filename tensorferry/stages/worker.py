@@ -171,7 +171,7 @@ def _run(order: Order, events: _Events) -> Result:
                 options["hosts"] = hosts
         with acting_as(order.identity):
             module = importlib.import_module(f"tensorferry.stages.{order.stage}")
-            record.phase("Read metadata and plan")
+            record.phase(order.stage.capitalize())  # until the stage names a phase of its own
             return module.run(request, events.progress, **options)
 
 

@@ -128,12 +128,11 @@ def test_from_the_trigger_form_to_the_report(airflow, admin, llama, tmp_path):
 
     report = open_report(admin, run, "convert")
     assert report.text("state") == "done" and report.tiles()["Tensors"] == str(len(tensors))
-    assert [row[0] for row in report.rows("dtypes")] == ["bfloat16"]
+    assert [row[0] for row in report.rows("dtypes")] == ["bfloat16", "int64"]  # the second is the step
     assert {"Airflow and the pool", "Read and write"} <= {row[0] for row in report.rows("time")}
     assert report.search("q_proj").startswith("1 of ") and report.rows("tensors")[0][0].endswith("query/kernel")
     assert report.tab.evaluate("window.origin") == "null"
-    if folder := os.environ.get("TENSORFERRY_SCREENSHOTS"):
-        report.tab.screenshot(path=f"{folder}/report.png", full_page=True)
+    report.tab.screenshot(path=tmp_path / "report.png", full_page=True)
 
 
 def test_each_of_the_mapped_and_deferred_tasks_has_its_own(admin, others):
@@ -163,6 +162,14 @@ def test_only_those_who_may_read_the_dag_get_it(airflow, others, tab):
 
 
 def test_loading_the_plugin_loads_neither_the_app_nor_the_engine(tmp_path):
-    code = "import sys, tensorferry.plugin.registration; print(*sys.modules)"
+    code = """
+        import sys, airflow.sdk.plugins_manager
+        before = set(sys.modules)
+        import tensorferry.plugin.registration
+        print(*set(sys.modules) - before)
+    """
     loaded = run_python(code, env=os.environ | {"AIRFLOW_HOME": str(tmp_path)}).split()
-    assert not {"tensorferry.plugin.app", "tensorferry.operators", "airflow.models", "numpy"} & set(loaded)
+    assert set(loaded) - {"tensorferry", "tensorferry.errors", "tensorferry.types"} == {
+        "tensorferry.plugin",
+        "tensorferry.plugin.registration",
+    }
