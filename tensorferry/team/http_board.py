@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import socket
 import threading
 import xmlrpc.client
 from socketserver import ThreadingMixIn
@@ -26,16 +27,21 @@ class _Server(ThreadingMixIn, SimpleXMLRPCServer):
     request_queue_size = 1024
 
 
+class _Server6(_Server):
+    address_family = socket.AF_INET6
+
+
 class _ServedBoard(Board):
     def __init__(self, address: str, path: str) -> None:
         self._values: dict[str, bytes] = {}
         self._changed = threading.Condition()
         host, _, port = address.rpartition(":")
-        bind = host if host == "localhost" or host.startswith("127.") else ""
+        bind = host.strip("[]") if host.startswith(("127.", "localhost", "[::1]")) else ""
+        server = _Server6 if host.startswith("[") else _Server
         settings = {"rpc_paths": (path,), "timeout": _SOCKET_TIMEOUT_S, "protocol_version": "HTTP/1.0"}
         handler = type("Handler", (SimpleXMLRPCRequestHandler,), settings)
         try:
-            self._server = _Server((bind, int(port)), handler, False, allow_none=True, use_builtin_types=True)
+            self._server = server((bind, int(port)), handler, False, allow_none=True, use_builtin_types=True)
         except OSError as error:
             raise StageError(f"Cannot listen for the other hosts on port {port}: {error.strerror}.") from None
         for method in (self.put, self.get, self.folder):
