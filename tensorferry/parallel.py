@@ -113,7 +113,9 @@ class Runner:
                             ready.append(step)
 
                 if (future := finished.get()) is None:
-                    threads.widen(network.THREADS)
+                    # The allocator keeps for each thread as much as that thread has ever held.
+                    each_bytes = max(job.work_bytes for job in jobs) + _NETWORK_BUFFER_BYTES
+                    threads.widen(min(network.THREADS, self._budget_bytes // each_bytes))
                     continue
                 step, result = running.pop(future), future.result()
                 if isinstance(step, Job):

@@ -72,6 +72,14 @@ def test_a_file_of_more_than_32_parts_is_joined_in_rounds(gcs, proxy, small_io, 
     assert_same_tensors(tensorferry.load(gcs / "c"), tree)
 
 
+def test_a_range_larger_than_a_part_goes_over_several_connections(gcs, proxy, monkeypatch, tmp_path):
+    monkeypatch.setattr("tensorferry.serializer.uploads.MIN_PART_BYTES", 1000)
+    monkeypatch.setattr("tensorferry.serializer.uploads.IO_BYTES", 1000)
+    tensorferry.save(gcs / "c", weights())
+    assert sum(".parts/" in each.name for each in proxy.requests) > 8
+    assert_same_tensors(read_safetensors(gcs.download("c", tmp_path)), weights())
+
+
 def test_the_emulator_variable_alone_is_enough(gcs, emulator_url, tmp_path):
     """No proxy, so no deleting compose either. A look for credentials would fail on the file that is named."""
     code = """

@@ -1,6 +1,7 @@
 """Failing requests, killed writers, stale writers and racing writers."""
 
 import itertools
+import json
 import multiprocessing
 import os
 import random
@@ -13,9 +14,18 @@ import numpy as np
 import pytest
 
 import tensorferry
-from tensorferry import CorruptCheckpointError, RequestError, SourceNotFoundError, StorageError
+from tensorferry import CorruptCheckpointError, DestinationError, RequestError, SourceNotFoundError, StorageError
 from tests.gcs.proxy import FAULTS
-from tests.support import assert_same_tensors, flatten, read_orbax, read_safetensors, write_safetensors
+from tests.gcs.service import Reply
+from tests.support import (
+    assert_same_tensors,
+    flatten,
+    logits,
+    read_config,
+    read_orbax,
+    read_safetensors,
+    write_safetensors,
+)
 
 pytest_plugins = ["tests.gcs.fixtures"]
 
@@ -90,6 +100,16 @@ def test_each_step_of_a_large_upload_is_tried_again(gcs, proxy, fault, tmp_path)
     assert_only(gcs, "c", 1, tmp_path, 2_000_000)
 
 
+@pytest.mark.parametrize("status", [308, 404, 410])
+def test_an_upload_session_that_breaks_is_started_again(gcs, proxy, status, tmp_path):
+    answer, puts = proxy.answer, itertools.count()
+    broken = Reply(status, headers={"range": "bytes=0-262143"})
+    proxy.answer = lambda request: broken if request.method == "PUT" and not next(puts) else answer(request)
+    tensorferry.save(gcs / "c", version(1, 100_000))
+    assert next(puts) == 2
+    assert_only(gcs, "c", 1, tmp_path, 100_000)
+
+
 def test_damage_in_transit_is_sent_again_but_not_for_ever(gcs, proxy, tmp_path):
     coin = itertools.count()
     proxy.intercept = lambda r: "damage" if r.name.endswith(".safetensors") and next(coin) % 2 == 0 else None
@@ -159,6 +179,37 @@ def test_a_writer_cut_off_at_any_request_leaves_the_old_or_the_new(gcs, proxy, e
         tensorferry.save(gcs / root, version(2), step=1, overwrite=True)
         assert_only(gcs, root, 2, tmp_path)
     assert outcomes == {earlier, 1} and moment > 15
+
+
+def test_transformers_loads_the_old_or_the_new_or_refuses(gcs, proxy, llama, tmp_path):
+    other = write_safetensors(tmp_path / "other", {k: 2 * v for k, v in read_safetensors(llama).items()})
+    (other / "config.json").write_text(json.dumps(read_config(llama) | {"rope_theta": 5.0}))
+    expected, outcomes = {"old": logits(llama), "new": logits(other)}, []
+    request = {"to": "huggingface", "max_file_size": "400kB", "overwrite": True}
+    while "new" not in outcomes:
+        name, proxy.intercept = f"out{len(outcomes)}", lambda request: None
+        tensorferry.convert(llama, gcs / name, **request)
+        proxy.intercept = at_write(7 + len(outcomes), lambda request, is_first: 403)
+        with pytest.raises(RequestError):
+            tensorferry.convert(other, gcs / name, **request)
+        try:
+            found = logits(gcs.download(name, tmp_path / name))
+        except (OSError, ValueError):
+            outcomes.append("refused")
+        else:
+            [outcome] = [which for which, each in expected.items() if np.array_equal(each, found)]
+            outcomes.append(outcome)
+    assert {"old", "refused"} < set(outcomes)
+
+
+def test_a_write_settles_nothing_outside_its_destination(gcs, proxy):
+    proxy.intercept = lambda request: 403 if request.name == "run/1/commit_success.txt" else None
+    with pytest.raises(RequestError):
+        tensorferry.save(gcs / "run", version(1), step=1)
+    proxy.intercept, before = lambda request: None, gcs.generations()
+    with pytest.raises(DestinationError, match=f"interrupted write to {gcs / 'run/1'}. Run that again"):
+        tensorferry.save(gcs / "run/1/default", version(2), overwrite=True)
+    assert gcs.generations() == before
 
 
 def test_a_stale_writer_that_wakes_at_any_request_cannot_mix_its_files_in(gcs, proxy, tmp_path):

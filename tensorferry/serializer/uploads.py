@@ -16,6 +16,7 @@ from tensorferry.storage.gcs import journal
 from tensorferry.storage.gcs.objects import AbsentError, Object
 from tensorferry.storage.gcs.path import GcsPath
 from tensorferry.storage.gcs.upload import Upload
+from tensorferry.tensor import IO_BYTES
 from tensorferry.units import MiB
 
 # Small parts keep every connection busy, and large ones spend less on round trips and on the fee for each request.
@@ -34,14 +35,18 @@ class Uploads:
         # A reader that holds the index of the checkpoint that this one replaces must not find these files by it.
         self.names = [name.replace("-", f"-{write_id}-", 1) for name in names]
         self._plan, self._folder, self._sums, self._content = plan, folder, sums, content
-        self._uploads = [Upload(folder / name, file.size) for name, file in zip(self.names, plan.files, strict=True)]
+        wanted = max(MIN_PART_BYTES, min(plan.write_bytes // (2 * network.THREADS), MAX_PART_BYTES))
+        self._part_bytes = min(wanted, plan.budget_bytes // network.THREADS)
+        self._uploads = [
+            Upload(folder / name, file.size, max(self._part_bytes, IO_BYTES) + min(len(file.header), MAX_PART_BYTES))
+            for name, file in zip(self.names, plan.files, strict=True)
+        ]
 
     def start(self) -> Plan:
         """The work that is left to do, with one write for each part."""
         plan, earlier = self._plan, self._earlier_tries()
         done = network.each(lambda number: self._is_done(number, earlier), range(len(plan.files)))
-        wanted = max(MIN_PART_BYTES, min(plan.write_bytes // (2 * network.THREADS), MAX_PART_BYTES))
-        part_bytes = min(wanted, plan.budget_bytes // network.THREADS)
+        part_bytes = self._part_bytes
         phases = [
             replace(phase, writes=_as_parts([w for w in phase.writes if w.nbytes and not done[w.file]], part_bytes))
             for phase in plan.phases
@@ -115,5 +120,5 @@ def _as_parts(writes: list[Write], part_bytes: int) -> list[Write]:
         last.boxes = last.boxes and last.boxes + (write.boxes or [])
         last.small_sources = last.small_sources + write.small_sources
     for part in parts:
-        part.work_bytes += 2 * part.nbytes  # the request's body, and the library's copy of it
+        part.work_bytes += part.nbytes  # the request's body
     return parts

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 import google_crc32c
-import numpy as np
 
 from tensorferry.dtypes import NDArray
 from tensorferry.errors import DestinationError, RequestError, storage_errors
-from tensorferry.machine import memory_budget
+from tensorferry.machine import allocate_bytes, memory_budget
 from tensorferry.parallel import Job, Runner
 from tensorferry.readers import locate, open_checkpoint, series, step_files
 from tensorferry.serializer.manifest import COMMIT_MARKER, MANIFEST
@@ -126,8 +125,12 @@ def copy_files(files: dict[str, File], staging: AnyPath) -> None:
         if isinstance(path, GcsPath) and isinstance(file, GcsFile):
             jobs.append(Job(partial(file.copy_to, path)))
             continue
-        put = Upload(path, file.size).put if isinstance(path, GcsPath) else partial(local.write_range, path)
-        jobs += [Job(partial(_copy_range, file, offset, length, put), 3 * length) for offset, length in _ranges(file)]
+        put = (
+            Upload(path, file.size, MAX_PART_BYTES).put
+            if isinstance(path, GcsPath)
+            else partial(local.write_range, path)
+        )
+        jobs += [Job(partial(_copy_range, file, offset, length, put), length) for offset, length in _ranges(file)]
     Runner(memory_budget()).run(jobs)
     for name, file in files.items():
         if isinstance(file, GcsFile) and not isinstance(staging, GcsPath):
@@ -135,6 +138,6 @@ def copy_files(files: dict[str, File], staging: AnyPath) -> None:
 
 
 def _copy_range(file: File, offset: int, length: int, put: Callable[[list[NDArray], int], object]) -> None:
-    data = np.empty(length, np.uint8)
+    data = allocate_bytes(length)
     file.read_into([data], offset)
     put([data], offset)

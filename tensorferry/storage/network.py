@@ -25,5 +25,6 @@ def announce() -> None:
 
 def each(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Make the calls side by side. After an error, those that have not started are dropped."""
+    announce()
     with ThreadPoolExecutor(THREADS, thread_name_prefix="tensorferry-request") as pool:
         return list(pool.map(call, items))

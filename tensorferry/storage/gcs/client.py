@@ -11,7 +11,8 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import google_crc32c
-from google.api_core.exceptions import NotFound, from_http_response
+from google.api_core.exceptions import GoogleAPICallError, from_http_response
+from google.auth.exceptions import GoogleAuthError
 from google.auth.transport.requests import AuthorizedSession
 from google.cloud import storage
 from requests.adapters import HTTPAdapter  # type: ignore[import-untyped, unused-ignore]
@@ -117,21 +118,27 @@ class Bucket:
         self.read(source, 0, [memoryview(data)])
         return bytes(data)
 
-    def put(self, name: str, data: bytes, *, generation: int | None = None) -> Object:
-        """Upload. With `generation`, the object must be at that one, where 0 means absent."""
-        crc = google_crc32c.value(data)
+    def put(self, name: str, data: bytes | memoryview, *, generation: int | None = None) -> Object:
+        """Upload. With `generation`, the object must be at that one, where 0 means absent.
+
+        A view, which must be under 100 MiB, is sent without being copied.
+        """
+        crc = google_crc32c.extend(0, data)
+        options = {"checksum": None, "if_generation_match": generation, **_once()}
 
         def send() -> Object:
             blob = self._blob(name)
             blob.crc32c = base64.b64encode(crc.to_bytes(4)).decode()  # the service refuses other bytes
             try:
-                blob.upload_from_file(
-                    io.BytesIO(data), size=len(data), checksum=None, if_generation_match=generation, **_once()
-                )
-            except NotFound as error:
-                if error.response.request.method == "PUT":  # the upload's session was lost, not the bucket
-                    raise ConnectionResetError from None
-                raise
+                if isinstance(data, bytes):
+                    blob.upload_from_file(io.BytesIO(data), size=len(data), **options)
+                else:  # with no size the library opens a session, the one way in which it sends what it is given
+                    blob.upload_from_file(_View(data), **options)
+            except GoogleAPICallError as error:
+                is_session_lost = error.code in (404, 410) and error.response.request.method == "PUT"
+                raise ConnectionResetError if is_session_lost else error from None
+            except ValueError as error:  # the service kept only some of the bytes, and the library cannot go back
+                raise error if isinstance(error, GoogleAuthError) else ConnectionResetError from None
             return _checked(blob, len(data), crc)
 
         return self._written(send, name, len(data), crc, _CREATE)
@@ -214,6 +221,21 @@ class Bucket:
     def _retried(self, call: Callable[[], T], name: str, permission: str) -> T:
         network.announce()
         return faults.retried(call, self.uri(name), permission, self._identity)
+
+
+class _View:
+    """A stream whose reads copy nothing."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def read(self, size: int) -> memoryview:
+        taken = self._data[self._position : self._position + size]
+        self._position += len(taken)
+        return taken
+
+    def tell(self) -> int:
+        return self._position
 
 
 def _once(stalls: int = 1) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from tensorferry.errors import StorageError, TensorferryError
+from tensorferry.errors import DestinationError, StorageError, TensorferryError
 from tensorferry.storage import network
 from tensorferry.storage.gcs import journal
 from tensorferry.storage.gcs.journal import FINISHED, JOURNAL, STAGING, Journal, Write
@@ -129,6 +129,10 @@ def settled(folder: GcsPath) -> GcsPath:
     bucket = folder.bucket
     while pending := next(journal.unsettled(folder.scan()), None):
         if write := journal.read(bucket, pending):
+            if not write.destination.startswith(folder.prefix):  # a journal is data, and must not lead outside
+                raise DestinationError(
+                    f"{folder} is part of an interrupted write to {folder.at(write.destination)}. Run that again first."
+                )
             _settle(bucket, write, bucket.listing(write.destination, deep=True)[0])
         folder = folder.fresh()
     objects = folder.scan()

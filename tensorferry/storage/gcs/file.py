@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorferry.dtypes import NDArray, as_bytes
 from tensorferry.errors import CorruptCheckpointError, RequestError, StorageError
+from tensorferry.machine import allocate_bytes
 from tensorferry.storage import network
 from tensorferry.storage.gcs.objects import AbsentError, Object
 from tensorferry.units import MiB
@@ -31,9 +32,9 @@ class Blocks:
         self.spare_ranges = threading.Semaphore(_SPARE_RANGES)
         """What all streams together may fetch ahead."""
         self._lock = threading.Lock()
-        self._blocks: OrderedDict[object, Future[bytearray]] = OrderedDict()
+        self._blocks: OrderedDict[object, Future[memoryview]] = OrderedDict()
 
-    def get(self, key: object, start: Callable[[], Future[bytearray]]) -> bytearray:
+    def get(self, key: object, start: Callable[[], Future[memoryview]]) -> memoryview:
         with self._lock:
             block = self._blocks.pop(key, None)
             self._blocks[key] = block = start() if block is None or (block.done() and block.exception()) else block
@@ -100,11 +101,11 @@ class GcsFile:
             finally:
                 wait([request for request in requests if not request.cancel()])
 
-    def start(self, offset: int, length: int) -> Future[bytearray]:
+    def start(self, offset: int, length: int) -> Future[memoryview]:
         """Begin one request."""
 
-        def fetch() -> bytearray:
-            self._request(offset, [memoryview(data := bytearray(length))])
+        def fetch() -> memoryview:
+            self._request(offset, [data := allocate_bytes(length).data])
             return data
 
         return self._bucket.readers.submit(fetch)
@@ -113,7 +114,7 @@ class GcsFile:
         while buffer:
             first = offset - offset % BLOCK_BYTES
             start = partial(self.start, first, min(BLOCK_BYTES, self.source.size - first))
-            found = memoryview(self._blocks.get((self.source, first), start))[offset - first :][: len(buffer)]
+            found = self._blocks.get((self.source, first), start)[offset - first :][: len(buffer)]
             buffer[: len(found)] = found
             buffer, offset = buffer[len(found) :], offset + len(found)
 
@@ -137,7 +138,7 @@ class _Stream(io.RawIOBase):
 
     def __init__(self, file: GcsFile, offset: int, length: int, spares: threading.Semaphore) -> None:
         self._file, self._offset, self._end, self._spares = file, offset, offset + length, spares
-        self._current, self._ahead = memoryview(b""), deque[Future[bytearray]]()
+        self._current, self._ahead = memoryview(b""), deque[Future[memoryview]]()
 
     def readinto(self, buffer: Any) -> int:
         if not self._current and (self._ahead or self._offset < self._end):
@@ -149,12 +150,12 @@ class _Stream(io.RawIOBase):
                 following = self._start()
             while self._offset < self._end and self._spares.acquire(blocking=False):
                 self._ahead.append(self._start())
-            self._current = memoryview(following.result())
+            self._current = following.result()
         taken, self._current = self._current[: len(buffer)], self._current[len(buffer) :]
         buffer[: len(taken)] = taken
         return len(taken)
 
-    def _start(self) -> Future[bytearray]:
+    def _start(self) -> Future[memoryview]:
         offset, self._offset = self._offset, min(self._offset + RANGE_BYTES, self._end)
         return self._file.start(offset, self._offset - offset)
 
