@@ -11,6 +11,7 @@ from tensorferry.hooks.awaited import Awaited
 from tensorferry.hooks.job import error_named
 from tensorferry.operators import lineage
 from tensorferry.operators.base import PoolOperator, failing_for_good, given, path_of
+from tensorferry.plugin.reporting import Draft, ReportLink, reporting
 from tensorferry.stages import requests
 from tensorferry.types import Result
 
@@ -27,6 +28,7 @@ class CheckpointSensor(BaseSensorOperator):
     """
 
     template_fields: Sequence[str] = Awaited.__struct_fields__
+    operator_extra_links = (ReportLink(),)
     ui_color = PoolOperator.ui_color
 
     def __init__(
@@ -54,10 +56,11 @@ class CheckpointSensor(BaseSensorOperator):
         return PokeReturnValue(found is not None, found)
 
     def execute(self, context: Context) -> Result:
-        if not self.deferrable:
-            return self._finish(context, super().execute(context))
-        if found := self.poke(context).xcom_value:
-            return self._finish(context, found)
+        with reporting(context) as report:
+            if not self.deferrable:
+                return self._finish(context, report, super().execute(context))
+            if found := self.poke(context).xcom_value:
+                return self._finish(context, report, found)
         from tensorferry.hooks.new_checkpoint import CheckpointTrigger
 
         trigger = CheckpointTrigger(msgspec.to_builtins(self._awaited()), self.poke_interval)
@@ -65,15 +68,16 @@ class CheckpointSensor(BaseSensorOperator):
         self.defer(trigger=trigger, method_name="execute_complete", timeout=timeout)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Result:
-        if "error" in event:
-            with failing_for_good():
+        with failing_for_good(), reporting(context) as report:
+            if "error" in event:
                 raise error_named(**event["error"])
-        return self._finish(context, event["result"])
+            return self._finish(context, report, event["result"])
 
     def get_openlineage_facets_on_start(self) -> Any:
         return lineage.datasets([self._awaited().source], [])
 
-    def _finish(self, context: Context, found: Any) -> Result:
+    def _finish(self, context: Context, report: Draft, found: Any) -> Result:
+        report.result = found
         lineage.describe_events(self.outlets, context, found)
         return found
 

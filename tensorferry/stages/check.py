@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from tensorferry.errors import RequestError
+from tensorferry.report import record
 from tensorferry.stages import functions, gate, requests
 from tensorferry.stages.requests import CheckRequest
 from tensorferry.types import Progress, Result
@@ -18,8 +19,10 @@ def run(request: CheckRequest, progress: Progress | None = None) -> Result:
     result = gate.run(request, progress)
     if not result["ok"]:
         return result
+    record.phase("Run your check")
     try:
-        returned = function(result["uri"], **request.arguments)
+        with record.into(None):
+            returned = function(result["uri"], **request.arguments)
     except AssertionError as error:
         traceback.print_exc()
         result["failures"] = [f"{request.function} failed: {str(error).strip() or 'see the assertion in the log.'}"]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+import tensorferry
 from tests.pools.sshd import SSHHosts
 from tests.processes import wait_until
 from tests.report.reading import Report
@@ -21,7 +22,7 @@ USERS = {"admin": "admin", AD_HOC: "viewer", "others": "viewer"}
 DAGS = """
 from airflow.sdk import DAG
 
-from tensorferry.operators import ConvertCheckpointOperator, SaveCheckpointOperator
+from tensorferry.operators import *
 
 with DAG("others", params={"folder": ""}):
     ConvertCheckpointOperator.partial(task_id="convert", accelerator_conn_id="ssh", deferrable=True).expand_kwargs(
@@ -33,6 +34,9 @@ with DAG("others", params={"folder": ""}):
         destination="{{ params.folder }}/never",
         accelerator_conn_id="local",
     )
+    VerifyCheckpointOperator(task_id="gate", source="{{ params.folder }}/nan")
+    sensor = CheckpointSensor(task_id="wait", source="{{ params.folder }}/run", mode="reschedule")
+    sensor >> PruneCheckpointsOperator(task_id="prune", root="{{ params.folder }}/run", keep_last=1)
 """
 
 
@@ -68,6 +72,9 @@ def others(airflow, tmp_path_factory):
     folder, chance = tmp_path_factory.mktemp("others"), random.Random(0)
     write_safetensors(folder / "a", {"only": np.ones(1)})
     write_safetensors(folder / "b", {chance.randbytes(16).hex(): np.ones(1) for _ in range(8000)})
+    write_safetensors(folder / "nan", {f"t{number}": np.full(2, np.nan) for number in range(30)})
+    for step in (1, 2):
+        tensorferry.save(folder / "run", {"w": np.ones(1)}, step=step)
     hosts = SSHHosts(tmp_path_factory.mktemp("sshd"))
     try:
         for conn_id, connection in hosts.connections().items():
@@ -132,7 +139,11 @@ def test_from_the_trigger_form_to_the_report(airflow, admin, llama, tmp_path):
     assert {"Airflow and the pool", "Read and write"} <= {row[0] for row in report.rows("time")}
     assert report.search("q_proj").startswith("1 of ") and report.rows("tensors")[0][0].endswith("query/kernel")
     assert report.tab.evaluate("window.origin") == "null"
-    report.tab.screenshot(path=tmp_path / "report.png", full_page=True)
+    report.tab.screenshot(path=tmp_path / "convert.png", full_page=True)
+
+    report = open_report(admin, run, "verify")
+    assert report.tiles()["Verification"] == "Passed" and "every checksum matched" in report.text("verification")
+    assert str(llama) in report.text("provenance")
 
 
 def test_each_of_the_mapped_and_deferred_tasks_has_its_own(admin, others):
@@ -145,6 +156,20 @@ def test_a_failed_task_gives_its_error_without_secrets(admin, others):
     report = open_report(admin, others, "fail")
     assert report.text("state") == "failed" and "ValueError: <b>***</b> was refused" in report.text("error")
     assert "Run the function" in report.text("time") and "sesame" not in report.tab.content()
+
+
+def test_a_gate_a_sensor_and_a_prune(airflow, admin, others, tmp_path):
+    def report_of(task_id):
+        report = Report.at(admin, airflow.url + link_of(others, task_id))
+        admin.screenshot(path=tmp_path / f"{task_id}.png")
+        return report
+
+    report = report_of("gate")
+    assert report.tiles()["Verification"] == "Failed" and "is in 30 tensors" in report.text("verification")
+    assert report.rows("verification")[0] == ["t0", "2 NaN, 0 infinite"]
+    assert "finished_at" in report_of("wait").text("provenance") and "step 2" in admin.locator("header").inner_text()
+    [kept, removed] = report_of("prune").rows("steps")
+    assert (kept[0], kept[1][:4], removed) == ("2", "kept", ["1", "removed"])
 
 
 def test_only_those_who_may_read_the_dag_get_it(airflow, others, tab):
