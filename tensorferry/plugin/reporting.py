@@ -65,7 +65,7 @@ def _keep(context: Context, draft: Draft, state: str, error: str | None) -> None
         outcome = {
             "task": task | {"state": state, "seconds": (now - instance.start_date).total_seconds()},
             "time": now.isoformat(" ", "seconds"),
-            "result": draft.result,
+            "result": redact(draft.result),  # a failed check's message is in it
             "error": error and redact(error),
         }
         pieces = packing.pieces(f"{packing.pack(outcome)} {''.join(draft.details)}", _PIECE_BYTES)

@@ -86,19 +86,14 @@ function tiles({ ok, sentences }) {
 function sizes() {
   const groups = grouped(tensors, (tensor) => folded(tensor.name));
   const rest = groups.splice(CHART_ROWS).flatMap((group) => group.items);
-  const restBytes = bytesOf(rest);
-  const cells = (items, bytes) => {
+  const row = ({ key, items, bytes }) => {
+    const label = items.length === 1 ? items[0].name : key;
     const parts = grouped(items, (tensor) => tensor.dtype).map((group) => [group.bytes, colourOf(group.key)]);
-    return [bar(parts, Math.max(groups[0].bytes, restBytes)), h("span.end", size(bytes))];
+    return searchRow("charted", label, tail(label), bar(parts, groups[0].bytes), h("span.end", size(bytes)));
   };
-  const label = ({ key, items }) => (items.length === 1 ? items[0].name : key);
-  return card(
-    "sizes",
-    "Sizes",
-    "like layers are added up",
-    groups.map((group) => searchRow("charted", label(group), tail(label(group)), ...cells(group.items, group.bytes))),
-    rest.length > 0 && h("div.row.charted", h("span.dim", count(rest.length, "other tensor")), cells(rest, restBytes)),
-  );
+  const others = [h("span", count(rest.length, "other tensor")), h("span"), h("span.end", size(bytesOf(rest)))];
+  const lastRow = rest.length > 0 && h("div.row.charted.dim", others);
+  return card("sizes", "Sizes", "like layers are added up", groups.map(row), lastRow);
 }
 
 function shares(id, title, groups) {
@@ -205,7 +200,7 @@ document.body.append(
   h(
     "main",
     report.error && (report.task.state === "skipped" ? stopped("skipped", "Skipped") : stopped("error", "Error")),
-    tiles(verified),
+    (tree || !phases.length) && tiles(verified),
     verificationCard(verified),
     tree ? charts() : time(),
     notes(),

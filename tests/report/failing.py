@@ -3,5 +3,5 @@
 import os
 
 
-def tell_the_token():
-    raise ValueError(f"<b>{os.environ['HF_TOKEN']}</b> was refused")
+def tell_the_token(*_):
+    raise AssertionError(f"<b>{os.environ['HF_TOKEN']}</b> was refused")

@@ -28,10 +28,10 @@ with DAG("others", params={"folder": ""}):
     ConvertCheckpointOperator.partial(task_id="convert", accelerator_conn_id="ssh", deferrable=True).expand_kwargs(
         [{"source": "{{ params.folder }}/" + name, "destination": "{{ params.folder }}/out/" + name} for name in "ab"]
     )
-    SaveCheckpointOperator(
+    VerifyCheckpointOperator(
         task_id="fail",
-        function="tests.report.failing:tell_the_token",
-        destination="{{ params.folder }}/never",
+        source="{{ params.folder }}/a",
+        check="tests.report.failing:tell_the_token",
         accelerator_conn_id="local",
     )
     VerifyCheckpointOperator(task_id="gate", source="{{ params.folder }}/nan")
@@ -154,8 +154,8 @@ def test_each_of_the_mapped_and_deferred_tasks_has_its_own(admin, others):
 
 def test_a_failed_task_gives_its_error_without_secrets(admin, others):
     report = open_report(admin, others, "fail")
-    assert report.text("state") == "failed" and "ValueError: <b>***</b> was refused" in report.text("error")
-    assert "Run the function" in report.text("time") and "sesame" not in report.tab.content()
+    assert report.text("state") == "failed" and "<b>***</b> was refused" in report.text("error")
+    assert "Run your check" in report.text("time") and "sesame" not in report.tab.content()
 
 
 def test_a_gate_a_sensor_and_a_prune(airflow, admin, others, tmp_path):
