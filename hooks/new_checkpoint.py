@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
@@ -11,7 +11,10 @@ from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
 from tensorferry.errors import TensorferryError, UsageError
 from tensorferry.hooks.awaited import Awaited
 from tensorferry.hooks.gcs import GCSCheckpointHook
-from tensorferry.types import PathLike, Result
+from tensorferry.types import PathLike
+
+if TYPE_CHECKING:
+    from tensorferry.stages.arrivals import Survey
 
 
 class CheckpointTrigger(BaseTrigger):
@@ -76,32 +79,33 @@ class NewCheckpointTrigger(BaseEventTrigger):
 
         async def remember() -> None:
             nonlocal saved
-            if saved != (saved := sorted(seen)) and store:
-                await asyncio.to_thread(store.set, key, saved)
+            if store and saved != sorted(seen):
+                await asyncio.to_thread(store.set, key, sorted(seen))
+            saved = sorted(seen)
 
         while True:
+            newest_only = saved is None and not self.catchup
             try:
-                found, faults = await asyncio.to_thread(self._look, seen)
+                found = await asyncio.to_thread(self._look, seen, newest_only)
             except TensorferryError as error:  # to raise would only have the triggerer start it again at once
                 self.log.error("Cannot look for new steps. %s", error)
             else:
-                for fault in set(filter(None, faults.values())) - logged:
-                    self.log.info("Waiting. %s", fault)
-                    logged.add(fault)
-                if saved is None and not self.catchup:
-                    seen.update(each["step"] for each in found[:-1])
-                    found = found[-1:]
-                if faults:  # a step that was deleted may be trained again, but an empty root may be an unmounted one
-                    seen.intersection_update(faults)
-                for each in found:
+                for reason in set(found.held_back.values()) - logged:
+                    self.log.info("Waiting. %s", reason)
+                logged = set(found.held_back.values())
+                if newest_only and found.new:
+                    seen.update(step for step in found.present if step < found.new[0]["step"])
+                if found.present:  # a deleted step may be trained again, but an empty root may be an unmounted one
+                    seen &= found.present
+                for each in found.new:
                     yield TriggerEvent(each)
                     seen.add(each["step"])
                     await remember()
                 await remember()
             await asyncio.sleep(self.poke_interval)
 
-    def _look(self, seen: Collection[int]) -> tuple[list[Result], dict[int, str | None]]:
+    def _look(self, seen: Collection[int], newest_only: bool) -> "Survey":
         from tensorferry.stages import arrivals
 
         with GCSCheckpointHook(self.gcp_conn_id, self.impersonation_chain).acting():
-            return arrivals.new_steps(self.source, seen)
+            return arrivals.survey(self.source, seen, newest_only=newest_only)

@@ -14,7 +14,7 @@ from tensorferry.operators.export import ExportModelOperator
 from tensorferry.operators.prune import PruneCheckpointsOperator
 from tensorferry.operators.publishing import CopyCheckpointOperator, PinCheckpointOperator, PublishCheckpointOperator
 from tensorferry.operators.verify import VerifyCheckpointOperator
-from tensorferry.stages.requests import DeleteRequest
+from tensorferry.stages.requests import UnpinRequest
 
 _CONVERT_FIELDS = set(ConvertCheckpointOperator.template_fields) - set(PoolOperator.template_fields)
 
@@ -143,7 +143,7 @@ class _CopyAside(_IntoStep, CopyCheckpointOperator):
 
 class _RemoveCopy(PoolOperator):
     custom_operator_name = "RemoveCopy"
-    request_type = DeleteRequest
+    request_type = UnpinRequest
     template_fields: Sequence[str] = (*PoolOperator.template_fields, "source")
 
     def __init__(self, *, source: Any, **kwargs: Any) -> None:

@@ -5,9 +5,10 @@ only once it is marked finished and all of its items open, which finds a file th
 """
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from tensorferry.errors import CorruptCheckpointError, RequestError, SourceNotFoundError, storage_errors
-from tensorferry.readers import locate, open_checkpoint, series
+from tensorferry.readers import formats, locate, open_checkpoint, series
 from tensorferry.serializer.orbax_index import STEP_METADATA
 from tensorferry.stages.steps import finished_at
 from tensorferry.storage.paths import AnyPath, children_of, source_path
@@ -18,6 +19,7 @@ def find(source: PathLike, *, step: int | None = None, min_step: int | None = No
     """The checkpoint `source`, or the newest fitting step of that root. Until then, SourceNotFoundError."""
     with storage_errors():
         path = source_path(source)
+        path = (path.is_dir() and formats.cached_snapshot(path)) or path
         is_root = not locate.format_of(path) and not (path / STEP_METADATA).exists()
         if not (steps := _numbered(path) if is_root else []):
             require_whole(path)
@@ -35,12 +37,28 @@ def find(source: PathLike, *, step: int | None = None, min_step: int | None = No
         raise reason or SourceNotFoundError(f"{path} has no {wanted}.")
 
 
-def new_steps(root: PathLike, seen: Collection[int]) -> tuple[list[Result], dict[int, str | None]]:
-    """The whole steps that are not in `seen`, in rising order; and every step's number, with what holds it back."""
+class Survey(NamedTuple):
+    present: set[int]
+    new: list[Result]
+    """The whole steps, in rising order."""
+    held_back: dict[int, str]
+    """Why the others are not whole."""
+
+
+def survey(root: PathLike, seen: Collection[int], *, newest_only: bool = False) -> Survey:
+    """Look into the steps that are not in `seen`. With `newest_only`, only down to the first that is whole."""
     with storage_errors():
         steps = dict(_numbered(source_path(root)))
-        faults = {number: None if number in seen else fault(path) for number, path in steps.items()}
-        return [describe(steps[n], n) for n in steps if n not in seen and not faults[n]], faults
+        found = Survey(set(steps), [], {})
+        for number in sorted(steps.keys() - seen, reverse=True):
+            if reason := fault(steps[number]):
+                found.held_back[number] = reason
+                continue
+            found.new.append(describe(steps[number], number))
+            if newest_only:
+                break
+        found.new.reverse()
+        return found
 
 
 def describe(path: AnyPath, number: int | None) -> Result:

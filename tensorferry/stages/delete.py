@@ -5,11 +5,10 @@ from tensorferry.readers import locate, series
 from tensorferry.serializer.manifest import MANIFEST
 from tensorferry.serializer.orbax_index import STEP_METADATA
 from tensorferry.stages.occupancy import foreign_names, is_occupied
-from tensorferry.stages.requests import DeleteRequest
 from tensorferry.storage import commit
 from tensorferry.storage.gcs.path import GcsPath
 from tensorferry.storage.paths import AnyPath, source_path
-from tensorferry.types import PathLike, Progress, Result
+from tensorferry.types import PathLike
 
 
 def delete(path: PathLike, *, step: int | None = None) -> bool:
@@ -30,10 +29,6 @@ def delete(path: PathLike, *, step: int | None = None) -> bool:
             _require_checkpoint(each, is_step=step is not None)
             remove(each)
         return bool(targets)
-
-
-def run(request: DeleteRequest, progress: Progress | None = None) -> Result:
-    return {"uri": request.source, "step": request.step, "deleted": delete(request.source, step=request.step)}
 
 
 def remove(path: AnyPath) -> None:

@@ -19,6 +19,8 @@ from tensorferry.types import Progress, Result
 
 NAME = "latest.json"
 
+_REMEMBERED = 100
+
 
 class Pointer(msgspec.Struct, frozen=True, omit_defaults=True):
     step: int
@@ -27,6 +29,8 @@ class Pointer(msgspec.Struct, frozen=True, omit_defaults=True):
     origin: dict[str, Any] | None = None
     """The trainer's checkpoint: its `uri`, `step` and `finished_at`."""
     export: str | None = None
+    previous: list[int] = []
+    """The steps that it named before, the latest first."""
 
 
 def read(path: AnyPath) -> Pointer | None:
@@ -57,8 +61,10 @@ def run(request: PointerRequest, progress: Progress | None = None) -> Result:
                 new, notes = old, [f"{path} stays at the later step {old.step}. Use rollback to move it back."]
             else:
                 arrivals.require_whole(afresh(target))
-                new = Pointer(number, str(target), datetime.now(UTC).isoformat(), request.origin, request.export)
-                if old and new == msgspec.structs.replace(old, published_at=new.published_at):
+                previous = [step for step in [old.step, *old.previous] if step != number] if old else []
+                now = datetime.now(UTC).isoformat()
+                new = Pointer(number, str(target), now, request.origin, request.export, previous[:_REMEMBERED])
+                if old and new == msgspec.structs.replace(old, published_at=now):
                     new = old
                 else:
                     replace_file(path, documents.pretty(msgspec.to_builtins(new)))

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tensorferry.errors import SourceNotFoundError, listing, storage_errors
-from tensorferry.readers import locate, series, step_files
+from tensorferry.readers import formats, locate, series, step_files
 from tensorferry.stages import arrivals, delete, occupancy, pointer
 from tensorferry.stages.requests import PruneRequest
 from tensorferry.storage import lock
@@ -23,7 +23,7 @@ def run(request: PruneRequest, progress: Progress | None = None) -> Result:
         if not root.is_dir():
             raise SourceNotFoundError(f"There is nothing to prune at {root}: it is not a folder.")
         pointers = _pointers(root, request.pointer)
-        named, linked = _pointed_at(root, pointers), _linked(root)
+        named, linked = _pointed_at(root, pointers, request.keep_last), _linked(root)
         last: list[int] = []
         removed, kept = [], {}
         for path in reversed(series.all_steps(root)):
@@ -39,7 +39,7 @@ def run(request: PruneRequest, progress: Progress | None = None) -> Result:
             elif request.keep_every and number % request.keep_every == 0:
                 reason = "keep_every"
             reason = reason or named.get(number) or linked.get(path.name) or _doubt(afresh(path))
-            if reason := reason or (None if request.dry_run else _remove(root, path, pointers)):
+            if reason := reason or (None if request.dry_run else _remove(root, path, pointers, request.keep_last)):
                 kept[path.name] = reason
             else:
                 removed.append(number)
@@ -56,12 +56,12 @@ def run(request: PruneRequest, progress: Progress | None = None) -> Result:
     }
 
 
-def _remove(root: AnyPath, path: AnyPath, pointers: list[AnyPath]) -> str | None:
+def _remove(root: AnyPath, path: AnyPath, pointers: list[AnyPath], keep_last: int) -> str | None:
     """Or say why not, since a pointer may have moved while earlier steps were removed."""
     with ExitStack() as stack:
         for each in pointers:
             stack.enter_context(lock.holding(each))
-        if reason := _pointed_at(root, pointers).get(series.step_number(path)):
+        if reason := _pointed_at(root, pointers, keep_last).get(series.step_number(path)):
             return reason
         delete.remove(path)
     return None
@@ -79,10 +79,12 @@ def _pointers(root: AnyPath, other: str | None) -> list[AnyPath]:
     return sorted(paths, key=str)
 
 
-def _pointed_at(root: AnyPath, pointers: list[AnyPath]) -> dict[int | None, str]:
+def _pointed_at(root: AnyPath, pointers: list[AnyPath], keep_last: int) -> dict[int | None, str]:
+    """Also the last that were published, or steps that failed verification would push out those to fall back on."""
     named: dict[int | None, str] = {}
     for path in pointers:
         if found := pointer.read(path):
+            named = dict.fromkeys(found.previous[: max(keep_last - 1, 0)], "one of the last published") | named
             folders = [pointer.step_folder(root, destination_path(uri)) for uri in (found.uri, found.export) if uri]
             numbers = [found.step, *(series.step_number(folder) for folder in folders if folder)]
             named |= dict.fromkeys(numbers, f"named by {path.name}")
@@ -116,7 +118,8 @@ def _has_writer(folder: AnyPath) -> bool:
 def _strangers(folder: AnyPath) -> Iterator[AnyPath]:
     """What somebody has put into a step, such as the results of an evaluation."""
     if locate.format_of(folder) or arrivals.inner_step(folder):
-        yield from occupancy.foreign(folder)
+        weights = [child for child in children_of(folder) if _is_msgpack_weights(child)]
+        yield from (child for child in occupancy.foreign(folder) if child not in weights)
         return
     arrays, declared = series.items(folder), series.step_metadata(folder).get("item_handlers")
     for child in children_of(folder):
@@ -127,6 +130,11 @@ def _strangers(folder: AnyPath) -> Iterator[AnyPath]:
             yield from [] if is_item or step_files.is_json_item(child) else [child]
         elif child.name not in occupancy.MARKERS:
             yield child
+
+
+def _is_msgpack_weights(path: AnyPath) -> bool:
+    is_named = path.name == formats.AGGREGATE or formats.is_flax_model(path.name)
+    return is_named and path.is_file() and locate.format_of(path) == "flax"
 
 
 def _empty_trash(root: AnyPath) -> None:

@@ -123,7 +123,7 @@ class CopyRequest(_Request, frozen=True, kw_only=True, tag="copy"):
     source: str
 
 
-class DeleteRequest(_Stage, frozen=True, kw_only=True, tag="delete"):
+class UnpinRequest(_Stage, frozen=True, kw_only=True, tag="unpin"):
     source: str
 
 

@@ -61,7 +61,7 @@ STAGES = {
     "check": Stage(requests.CheckRequest, accelerator=True),
     "pin": Stage(requests.PinRequest),
     "copy": Stage(requests.CopyRequest),
-    "delete": Stage(requests.DeleteRequest),
+    "unpin": Stage(requests.UnpinRequest),
     "pointer": Stage(requests.PointerRequest),
     "prune": Stage(requests.PruneRequest),
 }

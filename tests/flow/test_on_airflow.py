@@ -19,14 +19,23 @@ from tests.processes import wait_until
 from tests.running_airflow import RunningAirflow
 from tests.support import ROOT, assert_same_tensors, logits, read_safetensors
 
-BUCKET_WATCHER = """
-from airflow.sdk import DAG, Asset, AssetWatcher
+OTHER_DAGS = """
+from airflow.sdk import DAG, Asset, AssetWatcher, task
 from airflow.providers.standard.operators.empty import EmptyOperator
 from tensorferry.hooks import NewCheckpointTrigger
+from tensorferry.operators import PruneCheckpointsOperator
 
 trigger = NewCheckpointTrigger({root!r}, poke_interval=2, gcp_conn_id="google")
 with DAG("bucket", schedule=Asset("bucket", watchers=[AssetWatcher(name="w", trigger=trigger)])):
     EmptyOperator(task_id="nothing")
+
+with DAG("mapped", schedule=None):
+    @task.save_checkpoint(destination="~/mapped", step="{{{{ ti.map_index }}}}")
+    def make(value, run_id=None):
+        return {{"value": value, "run": run_id}}
+
+    prune = PruneCheckpointsOperator.partial(task_id="prune", keep_last=1, dry_run=True).expand(root=["~/mapped"])
+    make.expand(value=[5, 6]) >> prune
 """
 
 
@@ -40,7 +49,7 @@ def world(tmp_path_factory, emulator_url, models):
         proxy.accounts = stack.enter_context(serving(Accounts(), loopback_tls(folder / "loopback.pem")))
         side_door.service = proxy.service
         gcs = Folder(new_bucket(stack.enter_context(serving(side_door)).url), "")
-        (dags / "bucket.py").write_text(BUCKET_WATCHER.format(root=gcs / "watched"))
+        (dags / "bucket.py").write_text(OTHER_DAGS.format(root=gcs / "watched"))
         lineage = {"type": "file", "log_file_path": str(folder / "lineage"), "append": False}
         env = {"HOME": str(folder), "HF_HOME": HF_HOME, "STORAGE_EMULATOR_HOST": proxy.url}
         env |= {"REQUESTS_CA_BUNDLE": str(folder / "loopback.pem"), "JAX_NUM_CPU_DEVICES": "1"}
@@ -80,15 +89,11 @@ def test_scheduled(world, models):
     pause(airflow, "tensorferry_nightly", False)
     [run] = wait_until(lambda: airflow.runs("tensorferry_nightly"))
     assert run.run_id.startswith("scheduled")
-    wait_until(lambda: run.task("nightly.convert")["state"] in ("failed", "up_for_retry"), explain=run.log)
+    assert run.wait() == "failed" and run.task("nightly.convert")["state"] == "failed"
     assert not (home / "nightly/latest.json").exists()
     (home / "checkpoints/50").rename(home / "checkpoints/60")  # the trainer goes on, and deletes its old step
     (home / "absent").rename(home / "base")
-    body = {"dry_run": False, "dag_run_id": run.run_id, "only_failed": True}
-    if run.task("nightly.convert")["state"] == "failed":
-        airflow.api("POST", "dags/tensorferry_nightly/clearTaskInstances", body)
-    else:
-        run.clear("nightly.convert")
+    airflow.api("POST", "dags/tensorferry_nightly/clearTaskInstances", {"dry_run": False, "dag_run_id": run.run_id})
     succeeds(run)
 
     latest = json.loads((home / "nightly/latest.json").read_text())
@@ -174,3 +179,10 @@ def test_reuse(world):
     done = [each for each in sent if (each["eventType"], each["job"]["name"]) == ("COMPLETE", "tensorferry_reuse.cast")]
     assert {dataset["name"] for each in done for dataset in each["outputs"]} == casts
     assert {dataset["name"] for each in done for dataset in each["inputs"]} == {str(output / "run/3/default")}
+
+
+def test_the_decorator_and_a_dry_run_can_be_mapped(world):
+    run = succeeds(world.airflow.trigger("mapped"))
+    for step, value in enumerate((5, 6)):
+        assert tensorferry.load(world.folder / "mapped", step=step) == {"value": value, "run": run.run_id}
+    assert "Would remove 1" in run.log("prune")

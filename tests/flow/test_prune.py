@@ -125,6 +125,15 @@ def test_what_orbax_wrote_is_pruned_and_it_restores_the_rest(store, fixtures, tm
         assert restore_with_orbax(store / "run/100/items")
 
 
+@pytest.mark.parametrize(
+    "name", ["orbax-0.2.6-aggregate", "orbax-0.4.8-ocdbt", "orbax-0.6.4-composite-linen", "flax-0.12.12-to-bytes"]
+)
+def test_steps_of_early_writers_are_pruned(fixtures, tmp_path, name):
+    for step in "12":
+        shutil.copytree(fixtures / "formats" / name / "checkpoint", tmp_path / step)
+    assert run(tmp_path)["kept"] == {"2": "the newest"} and not (tmp_path / "1").exists()
+
+
 @pytest.mark.parametrize("to", ["huggingface", "maxtext", "tunix"])
 def test_what_a_pipeline_wrote_is_pruned(store, llama, to):
     for step in (1, 2):
@@ -138,6 +147,25 @@ def test_every_pointers_target_stays(store):
     store.put("run/latest.json", b"\xef\xbb\xbf" + json.dumps({"step": 1, "uri": store / "run/2/default"}).encode())
     store.put("served/latest.json", b'{"step": 3}')
     assert run(store / "run", pointer=store / "served")["removed"] == [4]
+
+
+def test_steps_that_were_never_published_do_not_push_out_those_that_were(store):
+    save_steps(root := store / "out", *range(1, 8))
+    for step in (1, 2, 3, 7, 7):
+        point(root, step)
+    assert run(root, keep_last=3)["removed"] == [1, 4]
+
+
+def test_the_items_of_a_real_manager_go_with_their_step(tmp_path):
+    import orbax.checkpoint as ocp
+
+    options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["loss"], step_prefix="step")
+    with ocp.CheckpointManager(tmp_path, options=options) as manager:
+        for step in (1, 2, 3):
+            items = {"state": ocp.args.StandardSave({"w": np.ones(2)}), "config": ocp.args.JsonSave({"a": 1})}
+            manager.save(step, args=ocp.args.Composite(**items), metrics={"loss": 1.0})
+    assert run(tmp_path)["removed"] == [1, 2]
+    assert ocp.CheckpointManager(tmp_path, options=options).all_steps() == [3]
 
 
 @pytest.mark.parametrize("content", [b"", b'{"ste', b"{}", b'{"step": "x"}', None])

@@ -11,8 +11,8 @@ import pytest
 import tensorferry
 from tensorferry import DestinationError, RequestError, SourceNotFoundError
 from tensorferry.errors import StaleCheckpointError
-from tensorferry.stages import pin, pointer
-from tensorferry.stages.requests import PinRequest, PointerRequest
+from tensorferry.stages import copy, pin, pointer, unpin
+from tensorferry.stages.requests import PinRequest, PointerRequest, UnpinRequest
 from tests.flow.conftest import data_file, save_steps, unfinish
 from tests.support import flip_byte, logits, read_config, read_safetensors
 
@@ -98,6 +98,18 @@ def test_the_pointer_moves_forward_and_only_to_a_whole_step_of_its_root(store):
     assert store.get("out/latest.json") == written
     assert point(root, 1, rollback=True)["step"] == json.loads(store.get("out/latest.json"))["step"] == 1
     assert not [name for name in store.names("out") if name.startswith(".")]
+
+
+@pytest.mark.parametrize("name", ["flax-0.7.0-training-checkpoints", "orbax-0.5.10-manager-prefix"])
+def test_a_step_that_was_put_aside_converts_and_is_deleted(store, fixtures, name):
+    run = store.upload(fixtures / "formats" / name / "checkpoint", "run")
+    pinned = pin.run(PinRequest(source=run))
+    aside = copy.copy(pinned["uri"], store / f"aside/pinned-0123456789ab/{pinned['step']}")["uri"]
+    assert tensorferry.diff(tensorferry.convert(aside, store / "out")["uri"], pinned["uri"])["same"]
+    with pytest.raises(RequestError, match="not a copy"):
+        unpin.run(UnpinRequest(source=pinned["uri"]))
+    assert [unpin.run(UnpinRequest(source=aside))["deleted"] for _ in range(2)] == [True, False]
+    assert not store.names("aside")
 
 
 def test_the_gate_refuses_damage_and_values_that_are_not_finite(operators, tmp_path, fails):

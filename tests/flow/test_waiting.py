@@ -48,6 +48,10 @@ def test_a_checkpoint_that_is_being_copied_does_not_count_until_it_can_be_read(p
     assert poke(target)["uri"] == str(target)
 
 
+def test_the_sensor_sees_into_the_hubs_cache(poke, fixtures):
+    assert "/snapshots/" in poke(fixtures / "formats/safetensors-0.8.0-hf-cache/checkpoint")["uri"]
+
+
 def test_the_sensor_sees_what_convert_wrote(poke, store, llama):
     for to in ("huggingface", "maxtext"):
         result = tensorferry.convert(llama, store / to, to=to)
