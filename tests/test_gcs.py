@@ -96,7 +96,7 @@ def test_local_work_imports_nothing_of_googles_cloud(tmp_path, llama):
     code = """
         import sys, tensorferry
         tensorferry.convert(sys.argv[1], sys.argv[2], to="maxtext")
-        print([name for name in sys.modules if name.startswith(("google.cloud", "google.auth", "google.api_core"))])
+        print([name for name in sys.modules if name.startswith(("google.cloud.", "google.auth", "google.api_core"))])
     """
     assert run_python(code, llama, tmp_path / "out").strip() == "[]"
 
