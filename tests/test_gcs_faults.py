@@ -145,6 +145,13 @@ def test_a_refusal_fails_at_once_and_names_the_permission(gcs, proxy, kind, perm
     assert proxy.count(kind) == 1
 
 
+def test_a_result_that_cannot_be_read_is_not_taken_for_another(gcs, proxy, llama):
+    tensorferry.convert(llama, gcs / "out")
+    proxy.intercept = lambda request: 403 if request.kind == "read" and request.name.endswith(".safetensors") else None
+    with pytest.raises(RequestError, match="is denied"):
+        tensorferry.convert(llama, gcs / "out")
+
+
 def test_rights_on_the_checkpoints_own_folder_are_enough(gcs, proxy):
     proxy.intercept = lambda request: None if request.name.startswith("mine/c/") else 403
     tensorferry.save(gcs / "mine/c", version(1))

@@ -37,6 +37,7 @@ class Uploads:
         self._plan, self._folder, self._sums, self._content = plan, folder, sums, content
         wanted = max(MIN_PART_BYTES, min(plan.write_bytes // (2 * network.THREADS), MAX_PART_BYTES))
         self._part_bytes = min(wanted, plan.budget_bytes // network.THREADS)
+        # The first part has the header too.
         self._uploads = [
             Upload(folder / name, file.size, max(self._part_bytes, IO_BYTES) + min(len(file.header), MAX_PART_BYTES))
             for name, file in zip(self.names, plan.files, strict=True)

@@ -13,7 +13,7 @@ from xxhash import xxh3_128
 from tensorferry.checkpoint import Checkpoint, name_of
 from tensorferry.derived import Expected
 from tensorferry.dtypes import NAMES
-from tensorferry.errors import DestinationError, StorageError, TensorferryError
+from tensorferry.errors import DestinationError, RequestError, StorageError, TensorferryError
 from tensorferry.layouts.base import CONFIG
 from tensorferry.layouts.lora import PEFT_WEIGHTS
 from tensorferry.layouts.translation import Translation
@@ -165,6 +165,8 @@ def _holds(
             for path, leaf in existing.arrays().items()
         ]
         drain(tensors, budget_bytes, scratch_folder)
+    except (StorageError, RequestError):  # which say nothing of what is there
+        raise
     except TensorferryError:
         return False
     return True

@@ -23,7 +23,7 @@ from tensorferry.errors import DestinationError, StorageError
 from tensorferry.storage import local
 from tensorferry.storage.gcs import commit as gcs_commit
 from tensorferry.storage.gcs.path import GcsPath
-from tensorferry.storage.paths import AnyPath
+from tensorferry.storage.paths import AnyPath, inside
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -153,7 +153,7 @@ def locked(destination: Path) -> Iterator[None]:
 def _clear_leftovers(destination: Path) -> None:
     aside, trash = _sibling(destination, "old"), _sibling(destination, "trash")
     if (aside / "folder").exists():
-        origin = local.inside(destination, os.fsdecode((aside / "origin").read_bytes()))
+        origin = inside(destination, os.fsdecode((aside / "origin").read_bytes()))
         if not origin.exists():
             (aside / "folder").rename(origin)
     prefix = _sibling(destination, "new-").name

@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -30,14 +30,6 @@ def local_path(path: PathLike) -> Path:
     if not text.strip() or "\0" in text:
         raise RequestError(f"{text!r} is not a path.")
     return Path(os.path.abspath(os.path.expanduser(text)))
-
-
-def inside(folder: Path, name: str) -> Path:
-    """`folder / name`, for a name that a checkpoint supplies."""
-    relative = PurePosixPath(name)
-    if relative.is_absolute() or ".." in relative.parts or "\0" in name:
-        raise CorruptCheckpointError(f"{folder} names the file {name!r}, which is outside it.")
-    return folder / relative
 
 
 class File:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
-from pathlib import PurePath, PurePosixPath
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Self
 
 from tensorferry.errors import CorruptCheckpointError, RequestError
@@ -158,10 +158,6 @@ class GcsPath:
         return posixpath.basename(self.key)
 
     @property
-    def suffix(self) -> str:
-        return PurePosixPath(self.key).suffix
-
-    @property
     def parent(self) -> Self:
         return self.at(posixpath.dirname(self.key))
 
@@ -169,13 +165,9 @@ class GcsPath:
         return self
 
     def is_relative_to(self, other: object) -> bool:
-        same_bucket = isinstance(other, GcsPath) and other.bucket_name == self.bucket_name
-        return same_bucket and self.prefix.startswith(other.prefix)  # type: ignore[attr-defined]
-
-    def relative_to(self, other: object) -> PurePosixPath:
-        if not isinstance(other, GcsPath) or not self.is_relative_to(other):
-            raise ValueError(f"{self} is not inside {other}")
-        return PurePosixPath(self.prefix[len(other.prefix) :])
+        if not isinstance(other, GcsPath):
+            return False
+        return other.bucket_name == self.bucket_name and self.prefix.startswith(other.prefix)
 
     def stored(self) -> Object | None:
         """The object that holds this file."""
