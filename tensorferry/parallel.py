@@ -4,7 +4,7 @@ import queue
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +17,7 @@ from tensorferry.dtypes import NDArray, as_bytes
 from tensorferry.machine import allocate_bytes, worker_count
 from tensorferry.storage import network
 from tensorferry.tensor import Need, Stored
+from tensorferry.threads import settle
 from tensorferry.units import MiB
 
 _MAX_SPARES = 64
@@ -156,23 +157,31 @@ class Runner:
 
 
 class _Threads:
-    """A thread for each core, and many more once `widen` is called. All take from one queue."""
+    """A thread for each core, and many more once `widen` is called. All take from one queue.
+
+    If Python will start none, each call is made as it is submitted.
+    """
 
     def __init__(self, count: int, on_network: Callable[[], None]) -> None:
-        self.count = 0
+        self.count, self._is_served = 0, False
         self._calls: queue.SimpleQueue[tuple[Future[object], Callable[[], object]] | None] = queue.SimpleQueue()
         self._pool = ThreadPoolExecutor(max(count, network.THREADS), "tensorferry", network.listen, (on_network,))
         self.widen(count)
 
     def submit(self, call: Callable[[], object]) -> Future[object]:
         future: Future[object] = Future()
-        self._calls.put((future, call))
+        if self._is_served:
+            self._calls.put((future, call))
+        else:
+            settle(future, call)
         return future
 
     def widen(self, count: int) -> None:
         while self.count < count:
             self.count += 1
-            self._pool.submit(self._work)
+            with suppress(RuntimeError):
+                self._pool.submit(self._work)
+                self._is_served = True
 
     def close(self) -> None:
         for _ in range(self.count):
@@ -181,10 +190,7 @@ class _Threads:
 
     def _work(self) -> None:
         for future, call in iter(self._calls.get, None):
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
+            settle(future, call)
             del future, call  # they hold the job's memory
 
 

@@ -114,3 +114,17 @@ def test_a_pending_save_finishes_before_exit_and_its_failure_fails_the_program(t
     first, second = (subprocess.run(python_command(code, tmp_path / "c"), capture_output=True, text=True) for _ in "12")
     assert first.returncode == 0 and read_safetensors(tmp_path / "c")["w"].sum() == 5
     assert (second.returncode, second.stdout) == (1, "other handlers ran\n") and "already exists" in second.stderr
+
+
+def test_a_pending_save_finishes_though_python_starts_no_more_threads(tmp_path, monkeypatch, held_back):
+    """As Python 3.12.0 to 3.12.2 do once the main thread has ended."""
+
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    handle = tensorferry.save_async(tmp_path / "c", {"w": np.ones(5_000_000)})
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        held_back.set()
+        handle.result(60)
+    assert read_safetensors(tmp_path / "c")["w"].sum() == 5_000_000

@@ -12,7 +12,6 @@ import os
 import secrets
 import shutil
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,6 +23,7 @@ from tensorferry.storage import local
 from tensorferry.storage.gcs import commit as gcs_commit
 from tensorferry.storage.gcs.path import GcsPath
 from tensorferry.storage.paths import AnyPath, inside
+from tensorferry.threads import Pool
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -94,7 +94,7 @@ class _LocalTransaction:
     def _publish(self, built: Path, target: Path, *, replace: bool) -> None:
         """Sync `built`, which is the staging folder or one inside it, and make it appear at `target`."""
         paths = [path for root, _, names in os.walk(built) for path in (Path(root), *(Path(root, n) for n in names))]
-        with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+        with Pool(_SYNC_THREADS) as pool:
             list(pool.map(local.sync, paths))
         if not replace:
             _rename_to_free_name(built, target)

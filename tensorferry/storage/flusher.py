@@ -1,12 +1,13 @@
 """Flush files while they are being written, so that the disk works while we do and the final fsync is short."""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 from tensorferry.storage import local
+from tensorferry.threads import Pool
 from tensorferry.units import MiB
 
 _FLUSH_BYTES = 32 * MiB
@@ -21,7 +22,7 @@ class Flusher:
 
     def __init__(self, threads: int, *, evict: bool) -> None:
         self._sync = partial(local.sync, evict=evict)
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="tensorferry-flush")
+        self._pool = Pool(threads, thread_name_prefix="tensorferry-flush")
         self._lock = threading.Lock()
         self._running: list[Future[None]] = []
         self._dirty: set[Path] = set()

@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from tensorferry.threads import Pool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,5 +27,5 @@ def announce() -> None:
 def each(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Make the calls side by side. After an error, those that have not started are dropped."""
     announce()
-    with ThreadPoolExecutor(THREADS, thread_name_prefix="tensorferry-request") as pool:
+    with Pool(THREADS, thread_name_prefix="tensorferry-request") as pool:
         return list(pool.map(call, items))

@@ -5,7 +5,6 @@ import io
 import mimetypes
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, TypeVar
@@ -22,6 +21,7 @@ from tensorferry.storage import network
 from tensorferry.storage.gcs import faults
 from tensorferry.storage.gcs.objects import AbsentError, ConflictError, Object, joined_crc32c
 from tensorferry.storage.identity import Identity, credentials
+from tensorferry.threads import Pool
 from tensorferry.units import MiB
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def _connect(identity: Identity, name: str, emulator: str, process: int) -> "Buc
 class Bucket:
     def __init__(self, bucket: Any, session: Any, identity: Identity) -> None:
         self._bucket, self._session, self._identity = bucket, session, identity
-        self.readers = ThreadPoolExecutor(network.THREADS, thread_name_prefix="tensorferry-read")
+        self.readers = Pool(network.THREADS, thread_name_prefix="tensorferry-read")
         """For calls of `read` alone, which wait for nothing else."""
 
     def uri(self, name: str) -> str:
