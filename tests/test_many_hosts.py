@@ -165,6 +165,24 @@ def test_an_error_in_one_process_reaches_all_and_the_next_save_works(tmp_path):
     assert read_orbax(tmp_path / "c")["w"].tolist() == [0, 1, 2, 3]
 
 
+def test_meshes_that_leave_processes_out(tmp_path):
+    code = """
+        values = np.arange(8, dtype=np.float32)
+        def on(start, stop, *spec):
+            sharding = NamedSharding(Mesh(np.array(jax.devices()[start:stop]), "x"), P(*spec))
+            return jax.make_array_from_callback((8,), sharding, lambda where: values[where], values.dtype)
+        tree = {"first": on(0, 2, "x"), "second": on(2, 3), "rest": on(2, 6, "x"), "copies": on(2, 6)}
+        tensorferry.save(arguments[0], tree)
+        for loader in "direct", "safetensors":
+            for name, array in tensorferry.load(arguments[0], tree, loader=loader).items():
+                assert array.sharding == tree[name].sharding
+                assert all((np.asarray(shard.data) == values[shard.index]).all() for shard in array.addressable_shards)
+    """
+    run_distributed(code, 3, 2, tmp_path / "c")
+    expected = dict.fromkeys(["first", "second", "rest", "copies"], np.arange(8, dtype=np.float32))
+    assert_same_tensors(read_orbax(tmp_path / "c"), expected)
+
+
 def test_if_one_dies_the_others_fail_and_nothing_is_published(tmp_path):
     code = """
         import time

@@ -1,5 +1,6 @@
 """Sparse and ragged leaves, and the containers of Flax and optax."""
 
+from enum import Enum
 from itertools import pairwise
 
 import jax
@@ -192,3 +193,22 @@ def test_flax_and_optax_states_come_back_in_their_own_containers(tmp_path):
 def test_both_names_of_a_cpu_device_are_one():
     assert len({Sharding("TFRT_CPU_0"), Sharding("cpu:0")}) == 1
     assert Sharding("TFRT_CPU_1") != Sharding("cpu:0") != "cpu:0"
+
+
+@pytest.mark.parametrize("names", [(0, 1), tuple(Enum("Axis", {"DATA": "0", "MODEL": "1"}, type=str))])
+def test_mesh_axes_that_are_not_plain_strings(tmp_path, names):
+    sharding = NamedSharding(Mesh(np.array(jax.devices()).reshape(4, 2), names), PartitionSpec(None, names))
+    tensorferry.save(tmp_path / "c", jax.device_put(np.ones((2, 8), np.float32), sharding))
+    assert tensorferry.load(tmp_path / "c").sharding.spec == PartitionSpec(None, ("0", "1"))
+
+
+def test_a_conversion_is_not_skipped_when_the_same_numbers_mean_something_else(tmp_path):
+    def save(size):
+        matrix = scipy.sparse.coo_array(([1.0], ([0], [0])), (size, size))
+        tensorferry.save(tmp_path / "source", {"w": matrix}, overwrite=True)
+
+    save(3)
+    tensorferry.convert(tmp_path / "source", tmp_path / "c")
+    save(5)
+    with pytest.raises(tensorferry.DestinationError):
+        tensorferry.convert(tmp_path / "source", tmp_path / "c")

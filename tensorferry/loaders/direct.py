@@ -78,6 +78,8 @@ def put(
     """An array on the default device stays uncommitted, as a new one is, so that it can join any computation."""
     if not committed:
         return jax.device_put(buffers[boxes.whole(shape)])
+    if not buffers:  # the mesh is on other processes
+        return jax.make_array_from_single_device_arrays(shape, sharding, [], dtype=dtype)
     return jax.make_array_from_callback(shape, sharding, lambda i: buffers[boxes.from_slices(i or (), shape)], dtype)
 
 

@@ -35,9 +35,11 @@ def spans_processes(tree: Any) -> bool:
     return any(found)
 
 
-def own_parts(checkpoint: Checkpoint) -> list[Part]:
-    """What this process writes."""
-    tensors = [leaf.tensor for leaf in checkpoint.arrays().values()]
+def own_parts(team: Team, checkpoint: Checkpoint, target: str) -> list[Part]:
+    """What this process writes. Raises unless all save the same thing to the same `target`."""
+    arrays, owners = checkpoint.arrays(), _sole_owners(team, checkpoint)
+    _require_agreement(team, checkpoint, target, owners)
+    tensors = [leaf.tensor for leaf in arrays.values()]
     everyone, holders_of = tuple(range(jax.process_count())), cache(_holders)
     holders = [
         holders_of(t.sharding, t.shape)
@@ -45,12 +47,26 @@ def own_parts(checkpoint: Checkpoint) -> list[Part]:
         else {everyone: [boxes.whole(t.shape)]}
         for t in tensors
     ]
+    for number, name in enumerate(map(name_of, arrays) if owners else ()):
+        if name in owners:
+            holders[number] = {(owners[name],): [boxes.whole(tensors[number].shape)]}
     return shares.of_held(tensors, holders, len(everyone))[jax.process_index()]
 
 
-def require_agreement(team: Team, checkpoint: Checkpoint, target: str) -> None:
+def _sole_owners(team: Team, checkpoint: Checkpoint) -> dict[str, int]:
+    """The arrays whose mesh is on one process. Only the others can tell such an array from a copy that each has."""
+    seen = {}
+    for path, leaf in checkpoint.arrays().items():
+        if isinstance(tensor := leaf.tensor, DeviceTensor) and not tensor.shards:
+            processes = {device.process_index for device in tensor.sharding.device_set}  # type: ignore[attr-defined]
+            if len(processes) == 1:
+                seen[name_of(path)] = processes.pop()
+    return team.broadcast({name: owner for each in team.gather(seen) for name, owner in each.items()})
+
+
+def _require_agreement(team: Team, checkpoint: Checkpoint, target: str, owners: dict[str, int]) -> None:
     """Any process may write a leaf that each has a copy of, so the copies must be equal."""
-    ours = [(name_of(path), _digest(leaf)) for path, leaf in checkpoint.leaves.items()]
+    ours = [(name := name_of(path), _digest(leaf, name in owners)) for path, leaf in checkpoint.leaves.items()]
     their_target, theirs = team.broadcast((target, ours), tuple[str, list[tuple[str, int]]])
     if their_target != target:
         raise RequestError(
@@ -79,12 +95,12 @@ def _holders(sharding: jax.sharding.Sharding, shape: Shape) -> Holders:
     return holders
 
 
-def _digest(leaf: Leaf) -> int:
+def _digest(leaf: Leaf, has_owner: bool) -> int:
     if not isinstance(leaf, Array):
         return xxh3_64(msgspec.json.encode(leaf)).intdigest()
     tensor = leaf.tensor
     digest = xxh3_64(msgspec.json.encode([NAMES[tensor.dtype], tensor.shape, leaf.key_impl, leaf.composite]))
-    if _is_global(tensor):
+    if has_owner or _is_global(tensor):
         digest.update(msgspec.json.encode(leaf.sharding))
     else:
         cell = boxes.contiguous_cell(tensor.shape, IO_BYTES // tensor.dtype.itemsize)

@@ -15,13 +15,18 @@ def describe(sharding: jax.sharding.Sharding) -> Sharding | None:
         mesh = sharding.mesh
         return Sharding(
             mesh_shape=tuple(mesh.axis_sizes),
-            axis_names=tuple(map(str, mesh.axis_names)),
+            axis_names=tuple(map(_axis_name, mesh.axis_names)),
             axis_types=tuple(kind.name for kind in mesh.axis_types),
             device_ids=tuple(device.id for device in mesh.devices.flat),
-            spec=tuple(sharding.spec),
+            spec=jax.tree.map(_axis_name, tuple(sharding.spec)),
         )
     devices = sharding.device_set
     return Sharding(device=str(next(iter(devices)))) if len(devices) == 1 else None
+
+
+def _axis_name(name: object) -> str:
+    """JAX allows numbers and enums too."""
+    return str.__str__(name) if isinstance(name, str) else str(name)
 
 
 def default() -> jax.sharding.Sharding:

@@ -146,8 +146,8 @@ class _Saving:
         with self._stack, storage_errors():
             if self._team is None:
                 return commit(writer.prepare(checkpoint, budget_bytes=memory_budget()))
-            replicas.require_agreement(self._team, checkpoint, str(self._target))
-            share = Share(self._team, checkpoint, replicas.own_parts(checkpoint), budget_bytes=memory_budget())
+            parts = replicas.own_parts(self._team, checkpoint, str(self._target))
+            share = Share(self._team, checkpoint, parts, budget_bytes=memory_budget())
             return share.write(commit, None, progress)
 
 

@@ -156,7 +156,7 @@ def _holds(
             or not (same_source or compare)
             or existing.metadata != wanted.metadata
             or dict(existing.side_files) != wanted.side_files
-            or _constants(existing) != _constants(wanted)
+            or _meanings(existing) != _meanings(wanted)
         ):
             return False
         arrays, differs = wanted.arrays(), DestinationError()
@@ -172,9 +172,9 @@ def _holds(
     return True
 
 
-def _constants(checkpoint: Checkpoint) -> dict[Any, Any]:
-    arrays = checkpoint.arrays()
-    return {path: None if path in arrays else leaf for path, leaf in checkpoint.leaves.items()}
+def _meanings(checkpoint: Checkpoint) -> dict[Any, Any]:
+    """What each leaf is, apart from its numbers."""
+    return checkpoint.leaves | {path: (a.kind, a.key_impl, a.composite) for path, a in checkpoint.arrays().items()}
 
 
 def _describe(output: SoleOutput, inputs: list[Checkpoint], destination: AnyPath, process_bytes: int) -> Result:
