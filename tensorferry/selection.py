@@ -1,6 +1,7 @@
 """Take some positions from each dimension of a stored tensor, reading only the grains that hold them."""
 
 import itertools
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -93,7 +94,7 @@ class Selected(Stored):
         self.read_into(chunk, out)
 
     def readers(self, targets: dict[Box, NDArray], change: Change = None) -> Iterator[Callable[[], None]]:
-        wanted = [(self._within(box), out) for box, out in targets.items() if out.size]
+        wanted = [(_within(self._picks, box), out) for box, out in targets.items() if out.size]
         if all(isinstance(each, range) and each.step == 1 for each in self._picks):
             return self._source.readers({tuple(map(_hull, picks)): out for picks, out in wanted}, change)
         by_grain: defaultdict[tuple[int, ...], list[_Move]] = defaultdict(list)
@@ -103,16 +104,34 @@ class Selected(Stored):
                 by_grain[cell].append((out, source, place))
         return (partial(self._move, moves, change) for moves in by_grain.values())
 
-    def _within(self, box: Box) -> list[Pick]:
-        return [each[start:stop] for each, (start, stop) in zip(self._picks, box, strict=True)]
-
     def _move(self, moves: list[_Move], change: Change) -> None:
         hulls = np.array([list(map(_hull, source)) for _, source, _ in moves])
         box = tuple(zip(hulls[..., 0].min(0).tolist(), hulls[..., 1].max(0).tolist(), strict=True))
-        stored = self._source.read(box)
-        for out, source, place in moves:
-            values = stored[_index(source, [start for start, _ in box])]
-            out[_index(place, [0] * len(box))] = change(values) if change else values
+        for piece, stored in self._pieces(box):
+            for out, source, place in moves:
+                if boxes.volume(spans := tuple(map(_span, source, piece))):
+                    values = stored[_index(_within(source, spans), [start for start, _ in piece])]
+                    out[_index(_within(place, spans), [0] * len(box))] = change(values) if change else values
+
+    def _pieces(self, box: Box) -> Iterator[tuple[Box, NDArray]]:
+        """Values that cover `box`. A compressed chunk may be gigabytes, so it comes in slabs."""
+        if self._source.slab == self._source.chunk:
+            yield box, self._source.read(box)
+            return
+        for chunk in self._source.chunks(box):
+            yield from self._source.stream(chunk)
+
+
+def _within(picks: Sequence[Pick], box: Box) -> list[Pick]:
+    return [each[start:stop] for each, (start, stop) in zip(picks, box, strict=True)]
+
+
+def _span(picked: Pick, extent: tuple[int, int]) -> tuple[int, int]:
+    """Which of the picks in one cell, which rise or fall, lie in `extent`."""
+    if isinstance(picked, range) and picked.step < 0:
+        first, stop = _span(picked[::-1], extent)
+        return len(picked) - stop, len(picked) - first
+    return bisect_left(picked, extent[0]), bisect_left(picked, extent[1])
 
 
 def _hull(picked: Pick) -> tuple[int, int]:

@@ -44,7 +44,8 @@ def run_all(commands, statuses=None):
         for process in processes:
             process.kill()
     assert [p.returncode for p in processes] == (statuses or [0] * len(processes)), "\n".join(e for _, e in outputs)
-    return ["".join(line for line in out.splitlines(True) if "[Gloo]" not in line) for out, _ in outputs]
+    # Gloo's threads write their lines and their line ends in any order.
+    return ["".join(x for x in out.splitlines(True) if x.strip() and "[Gloo]" not in x) for out, _ in outputs]
 
 
 def run_distributed(code, count, devices, *arguments, statuses=None):

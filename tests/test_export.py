@@ -142,5 +142,6 @@ def test_integers_are_never_wrapped(tmp_path):
     with pytest.raises(tensorferry.MappingError, match="'table' is int64"):
         tensorferry.export(tmp_path / "c", tmp_path / "b", **options)
     tensorferry.export(tmp_path / "c", tmp_path / "b", **options, select="tokens_seen")
-    with pytest.raises(tensorferry.MappingError, match="int32 cannot hold"):
-        tensorferry.load_exported(tmp_path / "b")(np.array([2**40]))
+    for value in np.array([2**40]), np.int64(2**40):
+        with pytest.raises(tensorferry.MappingError, match="int32 cannot hold"):
+            tensorferry.load_exported(tmp_path / "b")(value)

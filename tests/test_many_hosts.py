@@ -183,6 +183,32 @@ def test_meshes_that_leave_processes_out(tmp_path):
     assert_same_tensors(read_orbax(tmp_path / "c"), expected)
 
 
+def test_shutting_jax_down_during_a_save_is_named_as_the_cause(tmp_path):
+    code = """
+        import threading
+        from tensorferry.schema import replicas
+        go, own_parts = threading.Event(), replicas.own_parts
+        replicas.own_parts = lambda *given: go.wait() and own_parts(*given)
+        pending = tensorferry.save_async(arguments[0], sharded(np.ones(2, np.float32), (2,), "x"), timeout=20)
+        jax.distributed.shutdown()
+        go.set()
+        print(error_of(pending.result))
+    """
+    assert all("was shut down during the save" in output for output in run_distributed(code, 2, 1, tmp_path / "c"))
+
+
+def test_a_copy_on_each_accelerator_is_compared_under_the_callers_mesh(tmp_path):
+    code = """
+        from tensorferry.schema import dense
+        dense._is_on_cpu = lambda _: False
+        tree = {"w": sharded(np.ones(2, np.float32), (2,), "x"), "own": jax.numpy.ones(2_000_000)}
+        with jax.set_mesh(tree["w"].sharding.mesh):
+            tensorferry.save(arguments[0], tree)
+    """
+    run_distributed(code, 2, 1, tmp_path / "c")
+    assert read_orbax(tmp_path / "c")["own"].sum() == 2_000_000
+
+
 def test_if_one_dies_the_others_fail_and_nothing_is_published(tmp_path):
     code = """
         import time

@@ -34,3 +34,19 @@ def test_an_array_sharded_by_columns_and_one_in_msgpack(tmp_path, monkeypatch):
     found, growth = json.loads(run_python(test_memory.PEAK + code, *(tmp_path / n for n in ("orbax", "flax", "out"))))
     assert found == [expected, hashlib.sha256(values).hexdigest(), True, True, 1, 1]
     assert growth < 110e6
+
+
+def test_distant_rows_of_one_large_compressed_chunk(tmp_path):
+    values = np.resize(np.arange(1009, dtype=np.float32), (50_000, 1000))
+    ocp.PyTreeCheckpointer().save(tmp_path / "orbax", {"w": values})
+    code = """
+        import tensorferry
+        tensorferry.load(sys.argv[1], select={"w": slice(1)})
+        before = peak_bytes()
+        selections = [[-1, 0], slice(-1, 0, -7000)]
+        found = [tensorferry.load(sys.argv[1], select={"w": (rows, [3])})["w"] for rows in selections]
+        print(json.dumps([[each[:, 0].tolist() for each in found], peak_bytes() - before]))
+    """
+    found, growth = json.loads(run_python(test_memory.PEAK + code, tmp_path / "orbax"))
+    assert found == [values[[-1, 0], 3].tolist(), values[-1:0:-7000, 3].tolist()]
+    assert growth < 60e6

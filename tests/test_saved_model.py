@@ -275,3 +275,12 @@ def test_without_the_extra(export, monkeypatch):
     for use in (export, lambda: TfDataProcessor(abs)):
         with pytest.raises(RequestError, match=r"pip install 'tensorferry\[tensorflow\]'"):
             use()
+
+
+def test_large_weights_of_eight_bits(tmp_path, tf):
+    tensorferry.save(tmp_path / "c", {"w": jnp.full(2**20, 2, jnp.float8_e4m3fn)})
+    options = {"function": lambda tree, x: x * tree["w"][7].astype(x.dtype), "inputs": "f32[]", "validate": False}
+    model = tf.saved_model.load(
+        tensorferry.export(tmp_path / "c", tmp_path / "m", format="saved_model", **options)["uri"]
+    )
+    assert model.signatures["serving_default"](x=tf.constant(3.0))["output_0"] == 6

@@ -19,6 +19,7 @@ from tensorferry.serializer import shares
 from tensorferry.serializer.shares import Holders, Part
 from tensorferry.team.protocol import Team
 from tensorferry.tensor import IO_BYTES, Tensor, evaluate
+from tensorferry.threads import Pool
 
 
 def spans_processes(tree: Any) -> bool:
@@ -66,7 +67,9 @@ def _sole_owners(team: Team, checkpoint: Checkpoint) -> dict[str, int]:
 
 def _require_agreement(team: Team, checkpoint: Checkpoint, target: str, owners: dict[str, int]) -> None:
     """Any process may write a leaf that each has a copy of, so the copies must be equal."""
-    ours = [(name := name_of(path), _digest(leaf, name in owners)) for path, leaf in checkpoint.leaves.items()]
+    leaves = zip(map(name_of, checkpoint.leaves), checkpoint.leaves.values(), strict=True)
+    with Pool(1) as pool:  # in this thread, the caller's mesh would spread each piece of an array over its devices
+        ours = pool.submit(lambda: [(name, _digest(leaf, name in owners)) for name, leaf in leaves]).result()
     their_target, theirs = team.broadcast((target, ours), tuple[str, list[tuple[str, int]]])
     if their_target != target:
         raise RequestError(

@@ -98,9 +98,10 @@ def fits(given: Any, wanted: Any) -> bool:
 
 def narrowed(value: Any) -> Any:
     """`value` as JAX will hold it. JAX itself would wrap a 64-bit integer that does not fit."""
-    if isinstance(value, np.ndarray) and (dtype := jax.dtypes.canonicalize_dtype(value.dtype)) != value.dtype:
-        return change_dtype(value, dtype, "input") if value.dtype.kind in "iu" else value
-    return value
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "iu":
+        return value
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+    return value if dtype == value.dtype else change_dtype(np.asarray(value), dtype, "input")
 
 
 def for_jax(inputs: Any) -> Any:

@@ -62,7 +62,7 @@ def _variables(weights: Weights, progress: Progress | None) -> dict[str, Any]:
 def _adopted(array: NDArray) -> Any:
     """A tensor on the memory of `array`, which TensorFlow would otherwise copy. NumPy cannot share bfloat16 as such."""
     tf = tensorflow()
-    if array.dtype not in FLOATING or array.nbytes < MiB:
+    if array.dtype not in FLOATING or array.itemsize == 1 or array.nbytes < MiB:  # it cannot bitcast to 8-bit floats
         return array
     bits = tf.experimental.dlpack.from_dlpack(array.view(f"u{array.itemsize}").__dlpack__())
     return tf.bitcast(bits, tf.as_dtype(array.dtype))

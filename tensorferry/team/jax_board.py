@@ -12,7 +12,7 @@ from typing import Any
 from jax._src.distributed import global_state
 from jax.errors import JaxRuntimeError
 
-from tensorferry.team.protocol import Board, Team, UnreachableError
+from tensorferry.team.protocol import Board, ClosedError, Team, UnreachableError
 
 _numbers = itertools.count()
 
@@ -55,6 +55,8 @@ class _JaxBoard(Board):
 
 @contextmanager
 def _reaching() -> Iterator[None]:
+    if global_state.client is None:
+        raise ClosedError("jax.distributed was shut down during the save. Wait for result() before shutting it down.")
     try:
         yield
     except JaxRuntimeError as error:

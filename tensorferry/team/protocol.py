@@ -26,6 +26,10 @@ class UnreachableError(Exception):
     """The board did not answer. It may yet."""
 
 
+class ClosedError(UnreachableError):
+    """It never will. The text says why."""
+
+
 class Board(ABC):
     @abstractmethod
     def put(self, key: str, value: bytes) -> None: ...
@@ -143,9 +147,12 @@ class Team:
     def _watch(self) -> None:
         started = time.monotonic()
         for beat in itertools.count():
-            with suppress(UnreachableError):
+            try:
                 self._board.put(f"{'follower' if self.index else 'leader'}/{self.index}", str(beat).encode())
                 self._listen()
+            except UnreachableError as error:
+                if isinstance(error, ClosedError):
+                    self._fail(StageError(str(error)))
             for index in range(1, self.count) if self.is_leader else [0]:
                 if index in self._heard:
                     since, limit_s, what = self._heard[index][1], self._silence_s, "has been silent for"
