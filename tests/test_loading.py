@@ -39,14 +39,19 @@ def test_any_selection_onto_any_sharding_agrees_with_numpy(tmp_path_factory, sma
     assert_same_bits(loaded["w"], expected)
 
 
-def test_a_selection_of_a_compressed_orbax_tensor(tmp_path):
+def test_a_selection_of_a_compressed_orbax_tensor(tmp_path, small_io):
     import orbax.checkpoint as ocp
 
     values = np.arange(64 * 48, dtype=np.float32).reshape(64, 48)
     arguments = {"w": ocp.SaveArgs(chunk_byte_size=1024)}
     ocp.PyTreeCheckpointer().save(tmp_path / "c", {"w": values}, save_args=arguments)
-    for chosen in [([63, 0, 0, 17], slice(None, None, -5)), (slice(9, 40), slice(3, 30)), ([1, 40], [47, 2])]:
+
+    def agrees(chosen):
         assert_same_bits(tensorferry.load(tmp_path / "c", select={"w": chosen})["w"], values[ix(chosen, values.shape)])
+
+    for chosen in [([63, 0, 0, 17], slice(None, None, -5)), (slice(9, 40), slice(3, 30)), ([1, 40], [47, 2])]:
+        agrees(chosen)
+    given(selectors(values.shape))(agrees)()
 
 
 def test_a_selection_reads_only_its_blocks(tmp_path, monkeypatch):
