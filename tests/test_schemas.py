@@ -17,7 +17,7 @@ import tensorferry
 from tensorferry import MappingError, Ragged, RequestError
 from tensorferry.checkpoint import Sharding
 from tests.strategies import ix, selectors
-from tests.support import assert_same_bits, read_orbax
+from tests.support import assert_same_bits, read_orbax, unavailable
 
 FORMS = {
     **{kind.__name__: kind.fromdense for kind in (sparse.BCOO, sparse.BCSR, sparse.COO, sparse.CSR)},
@@ -166,9 +166,12 @@ def test_what_cannot_be_stored_is_named(tmp_path, value, message):
 
 
 def test_flax_and_optax_states_come_back_in_their_own_containers(tmp_path):
+    try:
+        from flax import nnx
+    except ImportError as error:
+        unavailable(f"this Flax does not work with this JAX: {error}")
     import flax.linen as nn
     import optax
-    from flax import nnx
     from flax.training.train_state import TrainState
 
     def make(seed):

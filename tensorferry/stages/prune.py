@@ -45,7 +45,7 @@ def run(request: PruneRequest, progress: Progress | None = None) -> Result:
                 removed.append(number)
         if not request.dry_run:
             _empty_trash(root)
-    summary = f"{'Would remove' if request.dry_run else 'Removed'} {len(removed)} steps of {root}"
+    summary = f"{'Would remove' if request.dry_run else 'Removed'} {len(removed)} of the steps in {root}"
     return {
         "uri": str(root),
         "step": last[0] if last else None,
