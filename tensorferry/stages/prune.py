@@ -33,7 +33,9 @@ def run(request: PruneRequest, progress: Progress | None = None) -> Result:
             elif isinstance(path, Path) and path.is_symlink():
                 reason = "a link"
             elif number in last or len(last) < max(request.keep_last, 1):
-                if not (reason := arrivals.fault(path)):  # which must not take the place of a good step
+                # Neither a bad step nor another run with a number for its name may take the place of a good step.
+                look = _doubt if path.is_dir() and arrivals.inner_step(path) else arrivals.fault
+                if not (reason := look(path)):
                     last += [] if number in last else [number]
                     reason = "the newest" if number == last[0] else "keep_last"
             elif request.keep_every and number % request.keep_every == 0:

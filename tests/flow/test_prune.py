@@ -67,7 +67,7 @@ def test_unfinished_and_damaged_steps_stay_and_take_no_good_steps_place(store):
 def test_what_is_not_a_checkpoint_stays(store):
     save_steps(store / "run", 1, 2, 3, 4, 5, 100)
     save_steps(store / "run/6", 1, 2)  # runs of their own, named by their seeds
-    save_steps(store / "run/42", 1)
+    save_steps(store / "run/420", 1)
     for name in ("2/eval.json", "3/samples/0.txt", "4/default/notes.md", "7/photo.jpg", "8", "2025/report.pdf", "log"):
         store.put(f"run/{name}", b"mine")
     for name in ("a", "b"):
