@@ -1,10 +1,7 @@
-"""All or nothing: occupied destinations, kills, full disks and racing writers."""
+"""All or nothing: occupied destinations, syncing and locks. tests/campaigns/ has kills, races and other faults."""
 
 import errno
-import itertools
 import os
-import signal
-import subprocess
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -13,7 +10,7 @@ import pytest
 import tensorferry
 from tensorferry import DestinationError, StorageError
 from tensorferry.storage import commit
-from tests.support import python_command, read_orbax, read_safetensors, snapshot, write_safetensors
+from tests.support import read_orbax, read_safetensors, snapshot, write_safetensors
 
 
 def tree(value):
@@ -119,71 +116,6 @@ def test_an_empty_folder_and_a_link_are_fine(tmp_path):
     assert (tmp_path / "link").is_symlink() and value_in(tmp_path / "real") == 2
 
 
-KILLED_SAVE = """
-    import itertools, os, signal, sys
-    import numpy as np, tensorferry.stages.save
-    from tensorferry.storage import commit
-
-    if sys.argv[3] == "renames":
-        commit._exchange = lambda a, b: False
-    for line in sys.stdin:
-        if child := os.fork():
-            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
-            continue
-        calls = itertools.count()
-        def dying(function):
-            def call(*arguments, **options):
-                if next(calls) == int(line):
-                    os.kill(os.getpid(), signal.SIGKILL)
-                return function(*arguments, **options)
-            return call
-        for name in ("pwritev", "ftruncate", "fsync", "rename", "replace", "mkdir", "rmdir"):
-            setattr(os, name, dying(getattr(os, name)))
-        tree = {"a": np.full(3, 2), "b": np.full(400_000, 2)}
-        tensorferry.save(sys.argv[1], tree, step=eval(sys.argv[2]), overwrite=True)
-        os._exit(0)
-"""
-
-
-@pytest.mark.parametrize(
-    ("step", "swap", "earlier"),
-    [
-        (None, "exchange", True),
-        (7, "exchange", True),
-        (7, "exchange", False),
-        (None, "renames", True),
-        (7, "renames", True),
-    ],
-)
-def test_a_kill_at_any_system_call_leaves_the_old_checkpoint_or_the_new(tmp_path, step, swap, earlier):
-    import shutil
-
-    root = tmp_path / "c"
-    folder = root if step is None else root / str(step) / "default"
-    seen = set()
-    command = python_command(KILLED_SAVE, root, step, swap)
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as saver:
-        for call in itertools.count():
-            tensorferry.save(root, tree(1), step=step, overwrite=True)
-            assert not list(tmp_path.rglob(".*")), "the next save clears what the killed one left"
-            if not earlier:
-                shutil.rmtree(folder.parent)
-            print(call, file=saver.stdin, flush=True)
-            status = int(saver.stdout.readline())
-            if not folder.exists() and earlier:
-                assert swap == "renames"
-                with pytest.raises(DestinationError):  # the old checkpoint is put back before anything else is done
-                    tensorferry.save(root, tree(3), step=step)
-                assert value_in(folder) == 1
-            if step is not None:
-                assert ocp.CheckpointManager(root).all_steps() == [step] * folder.exists()
-            seen.add(value_in(folder) if folder.exists() else None)
-            if status == 0:
-                break
-            assert status == -signal.SIGKILL
-    assert seen == {1 if earlier else None, 2} and call > 10
-
-
 def test_everything_is_synced_before_it_is_published_and_the_parent_after(tmp_path, monkeypatch):
     synced, fsync = [], os.fsync
     monkeypatch.setattr(
@@ -221,18 +153,6 @@ def test_a_failed_background_flush_fails_the_save(tmp_path, monkeypatch):
     assert not os.listdir(tmp_path)
 
 
-def test_short_reads_and_writes_are_continued(tmp_path, monkeypatch):
-    for name in ("pwritev", "preadv"):
-        real = getattr(os, name)
-        monkeypatch.setattr(
-            os,
-            name,
-            lambda fd, buffers, offset, real=real: real(fd, [buffers[0].reshape(-1).view(np.uint8)[:9973]], offset),
-        )
-    tensorferry.save(tmp_path / "c", tree(4))
-    assert value_in(tmp_path / "c") == 4
-
-
 def test_a_second_writer_is_turned_away(tmp_path):
     with commit.transaction(tmp_path / "c"), pytest.raises(StorageError, match="Another process is writing"):
         tensorferry.save(tmp_path / "c", tree(1))
@@ -253,24 +173,3 @@ def test_without_locks_an_overtaken_writer_fails_and_the_other_is_whole(tmp_path
     with pytest.raises(StorageError):
         tensorferry.convert(tmp_path / "source", tmp_path / "c", progress=overtake)
     assert value_in(tmp_path / "c") == 2
-
-
-def test_of_racing_writers_exactly_one_wins(tmp_path):
-    code = """
-        import sys, numpy as np, tensorferry.stages.save
-        print(flush=True), input()
-        try:
-            tensorferry.save(sys.argv[1], {"a": np.full(3, int(sys.argv[2])), "b": np.full(400_000, int(sys.argv[2]))})
-        except tensorferry.TensorferryError:
-            sys.exit(3)
-    """
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    writers = [subprocess.Popen(python_command(code, tmp_path / "c", value), **pipes) for value in range(3)]
-    for writer in writers:
-        writer.stdout.readline()
-    for writer in writers:
-        os.write(writer.stdin.fileno(), b"\n")
-    statuses = [(writer.communicate(), writer.returncode)[1] for writer in writers]
-    assert sorted(statuses) == [0, 3, 3]
-    assert value_in(tmp_path / "c") == statuses.index(0)
-    assert os.listdir(tmp_path) == ["c"]
