@@ -3,10 +3,16 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
+
+import msgspec
 
 Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[tuple[int, int], ...]
+
+# As fields of a stored document, these are checked while it is parsed.
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+StoredShape: TypeAlias = tuple[Count, ...]
 
 
 def whole(shape: Shape) -> Box:
@@ -39,10 +45,11 @@ def index(box: Box, within: Box | None = None) -> tuple[Any, ...]:
 
 def cells(region: Box, cell: Shape, grid: Box) -> Iterator[Box]:
     """In C order, the cells that `region` touches when `grid` is cut into pieces of shape `cell`."""
-    ranges = []
-    for (start, stop), size, (base, end) in zip(region, cell, grid, strict=True):
+    for start, stop in region:  # first, since another axis of an empty tensor may be of any length
         if start >= stop:
             return iter(())
+    ranges = []
+    for (start, stop), size, (base, end) in zip(region, cell, grid, strict=True):
         ranges.append([(low, min(low + size, end)) for low in range(start - (start - base) % size, stop, size)])
     return itertools.product(*ranges)
 

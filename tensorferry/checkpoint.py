@@ -1,6 +1,7 @@
 """A checkpoint in memory: tree paths mapped to lazy tensors, with no values read."""
 
 import fnmatch
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,11 +11,12 @@ from typing import Any, Literal, Self, TypeAlias
 
 import msgspec
 
-from tensorferry.errors import MappingError, RequestError, UsageError, suggestion
+from tensorferry.errors import CorruptCheckpointError, MappingError, RequestError, UsageError, suggestion
+from tensorferry.limits import MAX_DEPTH, MAX_TENSORS, shape_fault
 from tensorferry.tensor import Tensor
 from tensorferry.types import TensorKind
 
-MAX_DEPTH = 200  # real trees have about ten levels; this stops a tree that contains itself
+COMPOSITE_KINDS = frozenset({TensorKind.SPARSE_COO, TensorKind.SPARSE_CSR, TensorKind.RAGGED})
 
 
 class NumberKey(msgspec.Struct, frozen=True):
@@ -46,6 +48,18 @@ class Sharding(msgspec.Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if self.device is not None:  # JAX has renamed its CPU devices
             msgspec.structs.force_setattr(self, "device", self.device.replace("TFRT_CPU_", "cpu:"))
+        names, ids = self.axis_names, self.device_ids
+        used = [str(name) for entry in self.spec for name in (entry if isinstance(entry, tuple) else [entry]) if name]
+        if (
+            any(len(set(each)) < len(each) for each in (names, ids, used))
+            or not set(used) <= set(names)
+            or len(self.mesh_shape) != len(names)
+            or len(self.axis_types) not in (0, len(names))
+            or len(ids) not in (0, math.prod(self.mesh_shape))
+            or 0 in self.mesh_shape
+            or shape_fault(self.mesh_shape)
+        ):
+            raise ValueError(f"the axes, devices and spec of a sharding over {self.mesh_shape} do not agree")
 
 
 class Composite(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -57,6 +71,10 @@ class Composite(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: tuple[int, ...] = ()
     flags: tuple[str, ...] = ()
     """The options of that class that were on."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in COMPOSITE_KINDS or not all(0 <= size < 2**63 for size in self.shape):
+            raise ValueError(f"no sparse or ragged tensor has the kind {self.kind} and the shape {self.shape}")
 
 
 class Array(msgspec.Struct, frozen=True, gc=False):
@@ -94,6 +112,15 @@ def by_name(leaves: Iterable[TreePath]) -> dict[str, TreePath]:
         if (other := paths.setdefault(name_of(path), path)) is not path:
             raise MappingError(f"The leaves {other} and {path} are both named {name_of(path)!r}. Rename one of them.")
     return paths
+
+
+def tree_fault(leaves: Leaves) -> str | None:
+    """The limit that a tree exceeds, as the end of a sentence about it."""
+    if len(leaves) > MAX_TENSORS:
+        return f"has {len(leaves):,} leaves, and the limit is {MAX_TENSORS:,}"
+    if (depth := max(map(len, leaves), default=0)) > MAX_DEPTH:
+        return f"is {depth} levels deep, and the limit is {MAX_DEPTH}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -159,6 +186,8 @@ class Checkpoint:
         if unused:
             old = min(unused)
             raise RequestError(f"rename {old!r} matches nothing in {self.uri}. {suggestion(old, by_name(self.leaves))}")
+        if fault := tree_fault(renamed):
+            raise MappingError(f"After renaming, the tree {fault}.")
         return replace(self, leaves=_as_valid_tree(renamed))
 
 
@@ -188,14 +217,17 @@ def nest(values: Iterable[tuple[TreePath, Any]]) -> Any:
     """Build dicts, lists and tuples from paths. A sequence with gaps, as a selection leaves, is padded with None."""
     root = _Branch()
     for path, value in values:
-        if not path:
-            return value
-        branch = root
-        for key in path[:-1]:
-            child = branch.get(key)
-            branch = branch.setdefault(key, _Branch()) if child is None else child
-        branch[path[-1]] = value
-    return _containers(root)
+        branch: Any = root
+        last: Key = ""
+        for key in path:
+            branch = branch[last] if last in branch else branch.setdefault(last, _Branch())
+            if type(branch) is not _Branch:
+                break
+            last = key
+        if type(branch) is not _Branch or last in branch:
+            raise CorruptCheckpointError(f"The checkpoint's tree is damaged: {name_of(path)!r} overlaps another leaf.")
+        branch[last] = value
+    return _containers(root).get("", {})
 
 
 class _Branch(dict[Key, Any]):
@@ -203,12 +235,14 @@ class _Branch(dict[Key, Any]):
 
 
 def _containers(branch: _Branch) -> Any:
-    children = {
+    children: dict[Any, Any] = {
         key.number if type(key) is NumberKey else key: _containers(child) if type(child) is _Branch else child
         for key, child in branch.items()
     }
     first = next(iter(branch), "")
     if isinstance(first, str) or (isinstance(first, NumberKey) and first.of == "dict"):
         return children
-    items = [children.get(position) for position in range(max(map(int, map(str, children))) + 1)]
+    if wrong := [key for key in children if isinstance(key, str) or not 0 <= key < MAX_TENSORS]:
+        raise CorruptCheckpointError(f"The checkpoint's tree is damaged: a sequence has the position {wrong[0]!r}.")
+    items = [children.get(position) for position in range(max(children) + 1)]
     return items if isinstance(first, int) else tuple(items)

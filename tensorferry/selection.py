@@ -24,9 +24,13 @@ _Move: TypeAlias = tuple[NDArray, tuple[Pick, ...], tuple[Pick, ...]]
 
 def per_dimension(given: Any) -> tuple[Any, ...]:
     """A lone slice or list of indices is for the first dimension."""
-    if isinstance(given, tuple) or (isinstance(given, list) and any(np.ndim(s) or type(s) is slice for s in given)):
+    if isinstance(given, tuple) or (isinstance(given, list) and any(map(_is_selector, given))):
         return tuple(given)
     return () if given is None else (given,)
+
+
+def _is_selector(item: Any) -> bool:
+    return isinstance(item, slice | list | tuple) or bool(np.ndim(item))
 
 
 def resolve(selectors: Sequence[Any], shape: Shape, name: str) -> tuple[Pick, ...]:

@@ -10,6 +10,7 @@ from typing import Self, TypeAlias
 from tensorferry.boxes import Shape
 from tensorferry.derived import Groups, Rearranged
 from tensorferry.errors import RequestError
+from tensorferry.limits import MAX_DIMENSIONS
 from tensorferry.tensor import Tensor
 
 Side: TypeAlias = tuple[tuple[str, ...], ...]
@@ -36,6 +37,10 @@ class Axes:
         before, after = (sorted(factor for axis in side for factor in axis) for side in (sides[0], sides[-1]))
         if before != after or len(set(before)) < len(before):
             raise RequestError(f"The axes {pattern!r} must name each factor exactly once on each side.")
+        if len(before) >= MAX_DIMENSIONS:  # stacking adds one
+            raise RequestError(f"The axes {pattern!r} must have fewer than {MAX_DIMENSIONS} factors.")
+        if not all(axis for side in sides for axis in side):
+            raise RequestError(f"The axes {pattern!r} have empty brackets.")
         return sides[0], sides[-1]
 
     @cached_property

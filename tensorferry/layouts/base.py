@@ -4,15 +4,18 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
+
+import msgspec
 
 from tensorferry import documents
 from tensorferry.dtypes import FLOATING, NAMES
-from tensorferry.errors import RequestError
+from tensorferry.errors import CorruptCheckpointError, RequestError
 from tensorferry.layouts.config import ModelConfig
 from tensorferry.readers.formats import cached_snapshot
 from tensorferry.readers.side_files import HUGGINGFACE_PATTERNS, huggingface_files, is_huggingface_file
 from tensorferry.storage import hub
+from tensorferry.storage.paths import read_metadata
 from tensorferry.tensor import Tensor
 
 CONFIG = "config.json"
@@ -20,6 +23,11 @@ CONFIG = "config.json"
 _REMEMBERED = "base/"
 _RECORD = "origin.json"
 _CONFIG_DTYPES = {"float16", "bfloat16", "float32", "float64"}  # the ones that transformers can build a model in
+
+
+class _Record(msgspec.Struct):
+    origin: str
+    rope_order: Literal["interleaved", "split"] | None
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class Base:
         path, origin = hub.fetch(uri, HUGGINGFACE_PATTERNS)
         if path.is_file():
             beside = huggingface_files(path.parent) if path.name == CONFIG else {}
-            return cls({**beside, CONFIG: path.read_bytes()}, origin)
+            return cls({**beside, CONFIG: read_metadata(path)}, origin)
         path = (path.is_dir() and cached_snapshot(path)) or path
         if not (path / CONFIG).is_file():
             hint = "" if path.exists() else " For a model on the Hub, write hf://org/model."
@@ -51,8 +59,10 @@ class Base:
         files = {
             name.removeprefix(_REMEMBERED): side_files[name] for name in side_files if name.startswith(_REMEMBERED)
         }
-        record = documents.decode(files.pop(_RECORD), dict[str, Any], _RECORD)
-        return cls(files, record["origin"], record["rope_order"])
+        record = documents.decode(files.pop(_RECORD), _Record, _RECORD)
+        if CONFIG not in files:
+            raise CorruptCheckpointError(f"{origin} remembers a base, but not its {CONFIG}.")
+        return cls(files, record.origin, record.rope_order)
 
     @cached_property
     def config(self) -> ModelConfig:
@@ -89,10 +99,8 @@ class Base:
         dtype = max(sizes, key=sizes.__getitem__, default=None)
         document = self.config.document
         updated = _with_dtype(document, dtype) if dtype in _CONFIG_DTYPES and not self.config.is_quantised else document
-        # transformers cannot read a config that an editor has given a byte-order mark.
-        if updated == document and self.files[CONFIG].startswith(b"{"):
-            return dict(self.files)
-        return {**self.files, CONFIG: documents.pretty(updated)}
+        config = documents.as_utf8(self.files[CONFIG]) if updated == document else documents.pretty(updated)
+        return {**self.files, CONFIG: config}
 
 
 def _with_dtype(document: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:

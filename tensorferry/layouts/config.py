@@ -1,8 +1,9 @@
 """What a model's `config.json` says about its tensors, in transformers 4 or 5 spelling."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from tensorferry.errors import MappingError
 
@@ -68,24 +69,33 @@ class ModelConfig:
     def size(self, name: str) -> int:
         """A literal, one of the short names, or any integer of the config."""
         alias = self.aliases.get(name, name)
-        if str(alias).isdigit():
+        if re.fullmatch("0*[1-9][0-9]{0,17}", str(alias)):
             return int(alias)
         if alias == "half_head_dim":
-            return self.size("head_dim") // 2
+            return self._without(name).size("head_dim") // 2
         if alias == "head_dim" and self.get("head_dim") is None:
-            return self.size("hidden") // self.size("heads")
+            sizes = self._without(name)
+            return sizes.size("hidden") // sizes.size("heads")
         keys = _SIZE_KEYS.get(str(alias), (str(alias),))
         value = next((self.get(key) for key in keys if self.get(key) is not None), None)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 1 or value % 1:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < 2**63 or value % 1:
             raise MappingError(f"config.json must give {keys[0]} as a positive whole number, and gives {value!r}.")
         return int(value)
+
+    def _without(self, alias: str) -> Self:
+        """For the sizes from which another is computed, so that aliases cannot lead in a circle."""
+        return replace(self, aliases={name: each for name, each in self.aliases.items() if name != alias})
 
     def holds(self, condition: str | None) -> bool:
         """Whether a rule's `when` is true. It names a flag, perhaps after `not`."""
         if condition is None:
             return True
-        if condition.startswith("not "):
-            return not self.holds(condition.removeprefix("not "))
+        wanted = True
+        while condition.startswith("not "):
+            condition, wanted = condition.removeprefix("not "), not wanted
+        return self._is_set(condition) == wanted
+
+    def _is_set(self, condition: str) -> bool:
         if condition == "interleaved_rope":
             # MaxText interleaves for Llama 3.1 and later, which are the models with this RoPE type.
             rope = self.get("rope_parameters") or self.get("rope_scaling")

@@ -10,7 +10,7 @@ from tensorferry import documents
 from tensorferry.errors import MappingError, RequestError, listing
 from tensorferry.layouts import maxtext, tunix
 from tensorferry.layouts.table import Table
-from tensorferry.storage.paths import source_path
+from tensorferry.storage.paths import read_metadata, source_path
 
 TABLES = {"maxtext": maxtext.TABLES, "tunix": tunix.TABLES}
 
@@ -22,7 +22,7 @@ def read_table(mapping: str | dict[str, Any]) -> Table:
     path = source_path(mapping)
     if not path.is_file():
         raise RequestError(f"The mapping {path} is not a file.")
-    return documents.decode_edited(path.read_bytes(), Table, path, RequestError)
+    return documents.decode_edited(read_metadata(path), Table, path, RequestError)
 
 
 def table_for(layout: str, family: str, custom: Table | None) -> Table:

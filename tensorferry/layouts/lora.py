@@ -74,7 +74,7 @@ def from_peft(adapter: Checkpoint, alpha: float | None) -> dict[str, Update]:
     tensors = {name_of(path): leaf.tensor for path, leaf in adapter.arrays().items()}
     try:
         patterns = [(re.compile(rf"(.*\.)?({text})"), value) for text, value in (config.alpha_pattern or {}).items()]
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise RequestError(f"{where} has an alpha_pattern that is not a regular expression: {error}.") from None
     updates = {}
     for module, (down, up) in _pairs(tensors, _PEFT_NAME).items():
@@ -88,7 +88,10 @@ def from_qwix(
 ) -> dict[str, Update]:
     """Tunix and MaxText both train with Qwix, whose factors are `(inputs, rank)` and `(rank, outputs)`."""
     recorded = adapter.metadata.get("lora")
-    alpha = _alpha(recorded.get("lora_alpha") or None if isinstance(recorded, dict) else None, alpha, adapter)
+    recorded = recorded.get("lora_alpha") or None if isinstance(recorded, dict) else None
+    if not isinstance(recorded, int | float | None):
+        raise MappingError(f"{adapter.uri} records a LoRA alpha of {recorded!r}, which is not a number.")
+    alpha = _alpha(recorded, alpha, adapter)
     updates = {}
     for name, (first, second) in _pairs(tensors, _QWIX_NAME).items():
         group = moves.get(name, [])
@@ -170,7 +173,9 @@ def _alpha(recorded: float | None, given: float | None, adapter: Checkpoint) -> 
 
 
 def _pairs(tensors: Tensors, pattern: re.Pattern[str]) -> dict[str, tuple[Tensor, Tensor]]:
-    matches = {name: pattern.fullmatch(name) for name, tensor in tensors.items() if len(tensor.shape) >= 2}
+    matches = {
+        name: pattern.fullmatch(name) for name, tensor in tensors.items() if len(tensor.shape) >= 2 and tensor.nbytes
+    }
     factors = {(match[1], match[2].lower()): tensors[name] for name, match in matches.items() if match}
     if others := [name for name in tensors if not matches.get(name)]:
         raise MappingError(f"The adapter holds {listing(others)}, which are not LoRA factors and would be lost.")

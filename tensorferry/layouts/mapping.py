@@ -12,6 +12,7 @@ from tensorferry.errors import MappingError, RequestError, listing
 from tensorferry.layouts.axes import Axes
 from tensorferry.layouts.report import Report
 from tensorferry.layouts.table import Move, Table
+from tensorferry.limits import MAX_VOCABULARY
 from tensorferry.tensor import Tensor
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -79,6 +80,8 @@ class Mapper:
         wanted = usual if self.vocab_size is None else self.vocab_size
         if wanted == size:
             return tensor, axes
+        if not 0 < wanted <= MAX_VOCABULARY:
+            raise RequestError(f"A vocabulary size must be from 1 to {MAX_VOCABULARY:,}, not {wanted}.")
         if wanted < size and wanted != usual:
             raise RequestError(f"A vocabulary size of {wanted} would drop real tokens: the model has {size}.")
         self.report.notes.append(f"{'Padded' if wanted > size else 'Cropped'} {name} from {size} to {wanted} rows.")

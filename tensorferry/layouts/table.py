@@ -12,8 +12,7 @@ from tensorferry.dtypes import parse_floating_dtype
 from tensorferry.errors import MappingError, RequestError
 from tensorferry.layouts.axes import Axes
 from tensorferry.layouts.config import ModelConfig
-
-MAX_TENSORS = 2_000_000  # the largest open models have about 150,000
+from tensorferry.limits import MAX_TENSORS
 
 _LAYER_FIELDS = {"layer", "block", "phase"}
 
@@ -83,6 +82,8 @@ def expand(table: Table, config: ModelConfig) -> dict[str, list[Move]]:
             )
         if not 0 <= rule.stack_axis <= len(after) or not (scale := _scale(rule.scale, config)):
             raise RequestError(f"The rule for {rule.huggingface!r} has a stack_axis out of range, or a scale of zero.")
+        if not all(map(math.isfinite, (scale, 1 / scale, rule.offset))):
+            raise RequestError(f"The rule for {rule.huggingface!r} has a scale or an offset that is not finite.")
         layers, experts = (config.size(f"{field}s") if field in fields else 1 for field in ("layer", "expert"))
         if layers * experts * len(rules) > MAX_TENSORS:
             raise MappingError(f"config.json implies more than {MAX_TENSORS} tensors, which is the limit.")
@@ -110,5 +111,8 @@ def _fields(template: str) -> set[str]:
 def _scale(scale: Factor | float, config: ModelConfig) -> float:
     if not isinstance(scale, Factor):
         return scale
-    value = math.pow(config.size(scale.size), scale.power)
+    try:
+        value = math.pow(config.size(scale.size), scale.power)
+    except (OverflowError, ValueError):  # too large, or a negative power of zero
+        return math.inf
     return float(parse_floating_dtype(scale.rounded_to).type(value)) if scale.rounded_to else value

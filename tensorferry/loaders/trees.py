@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from tensorferry.checkpoint import Array, Checkpoint, Constant, TreePath, name_of, nest
-from tensorferry.errors import MappingError
+from tensorferry.errors import CorruptCheckpointError, MappingError
 from tensorferry.loaders import direct, templates
 from tensorferry.loaders.direct import Target
 from tensorferry.schema import COMPOSITE_SCHEMAS, SCHEMAS, composites, pytree, schema_for, shardings
@@ -47,13 +47,23 @@ def restore(checkpoint: Checkpoint, like: Any, budget_bytes: int, options: Optio
 
 
 def _decode(schema: Any, leaf: Array | Parts, name: str, arrays: Iterator[Any]) -> Any:
-    if isinstance(leaf, Array):
-        return schema.decode(leaf, next(arrays))
-    data = [next(arrays) for _ in leaf.arrays]
+    data = next(arrays) if isinstance(leaf, Array) else [next(arrays) for _ in leaf.arrays]
     try:
         return schema.decode(leaf, data)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
+        if isinstance(leaf, Array):
+            raise CorruptCheckpointError(f"{name!r} is recorded as a {leaf.kind}, and cannot be one: {error}") from None
         raise MappingError(f"{name!r} cannot be a {leaf.composite.form}: {error} Load it with dense=True.") from None
+
+
+def _require_consistent(name: str, leaf: Parts) -> None:
+    """Only where the parts are interpreted: a stack of sparse tensors is none itself, and still loads as it was."""
+    composite, tensors = leaf.composite, [part.tensor for part in leaf.arrays]
+    shapes, has_indices = [each.shape for each in tensors], all(each.dtype.kind in "iu" for each in tensors[1:])
+    if not (has_indices and COMPOSITE_SCHEMAS[composite.kind].fits(composite, shapes)):
+        raise CorruptCheckpointError(
+            f"The parts of {name!r}, of shapes {shapes}, do not make a {composite.form} of shape {composite.shape}."
+        )
 
 
 class _Planner:
@@ -83,6 +93,8 @@ class _Planner:
         names = [f"{name}/{key}" if name else str(key) for key in schema.keys(leaf.composite)]
         selectors = self._options.selections.get(names[0], ())
         wants_dense = self._options.dense if template is None else schema_for(template) is not schema
+        if selectors or (isinstance(schema, SparseSchema) and wants_dense):
+            _require_consistent(name, leaf)
         if isinstance(schema, SparseSchema) and wants_dense:
             dense = schema.as_dense(leaf, selectors, name)
             return self._add_array(name, dense, template), dense, name

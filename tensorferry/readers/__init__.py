@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tensorferry.checkpoint import Checkpoint
+from tensorferry import documents
+from tensorferry.checkpoint import Checkpoint, tree_fault
+from tensorferry.errors import CorruptCheckpointError
 from tensorferry.readers import flax, formats, locate, native, orbax, safetensors, step_files
 from tensorferry.serializer import header
 from tensorferry.storage.paths import AnyPath, source_path
@@ -21,6 +23,13 @@ def open_checkpoint(
     """
     found = locate.find(source_path(path), step, item, lenient=lenient)
     checkpoint = _READERS[found.format](found.path)
+    if fault := tree_fault(checkpoint.leaves):
+        raise CorruptCheckpointError(f"The tree of {found.path} {fault}.")
+    try:
+        for document in (checkpoint.metadata, checkpoint.provenance):
+            documents.require_plain(document)
+    except ValueError as error:
+        raise CorruptCheckpointError(f"The metadata of {found.path} is not valid: {error}.") from None
     metadata = found.step_metadata | checkpoint.metadata
     return replace(
         checkpoint, format=found.format, uri=str(found.path), step=found.step, item=found.item, metadata=metadata

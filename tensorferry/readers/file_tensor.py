@@ -9,6 +9,7 @@ from tensorferry import boxes
 from tensorferry.boxes import Box, Shape
 from tensorferry.dtypes import DType, NDArray
 from tensorferry.errors import CorruptCheckpointError
+from tensorferry.limits import MAX_DIMENSIONS, shape_fault
 from tensorferry.machine import allocate_small
 from tensorferry.serializer.manifest import block_checksums, block_shape
 from tensorferry.storage import network
@@ -31,6 +32,10 @@ class FileTensor(Stored):
         checksums: list[int] | None = None,
     ) -> None:
         super().__init__(dtype, shape)
+        # The size of the file limits any other shape.
+        is_odd = not self.nbytes or len(shape) > MAX_DIMENSIONS
+        if is_odd and (fault := shape_fault(shape)):
+            raise CorruptCheckpointError(f"Tensor {name!r} in {file.path} {fault}.")
         if offset + self.nbytes > file.size:
             raise CorruptCheckpointError(
                 f"{file.path} is truncated: tensor {name!r} ends at byte {offset + self.nbytes}, "

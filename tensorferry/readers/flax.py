@@ -12,7 +12,7 @@ from tensorferry.readers.formats import FLAX_INDEX, is_flax_model
 from tensorferry.readers.side_files import huggingface_files
 from tensorferry.readers.zarr import ZarrTensor
 from tensorferry.serializer import header
-from tensorferry.storage.paths import AnyPath, inside, open_file
+from tensorferry.storage.paths import AnyPath, inside, open_file, read_metadata
 
 _SHARDED_ARRAY = "//GDAPlaceholder:"
 _ORBAX_ARRAY = "PLACEHOLDER://"
@@ -37,7 +37,7 @@ def read(path: AnyPath) -> Checkpoint:
 
 def _data_files(folder: AnyPath) -> tuple[list[AnyPath], dict[str, str]]:
     if (path := folder / FLAX_INDEX).exists():
-        index = documents.decode_edited(path.read_bytes(), header.Index, path, CorruptCheckpointError)
+        index = documents.decode_edited(read_metadata(path), header.Index, path, CorruptCheckpointError)
         return [inside(folder, name) for name in sorted(set(index.weight_map.values()))], index.weight_map
     names = sorted(child.name for child in folder.iterdir() if is_flax_model(child.name))
     if any("-of-" in name for name in names):

@@ -3,7 +3,7 @@
 from tensorferry.errors import RequestError, SourceNotFoundError, listing
 from tensorferry.readers import msgpack_parser
 from tensorferry.serializer import manifest, ocdbt, orbax_index
-from tensorferry.storage.paths import AnyPath, inside, open_file
+from tensorferry.storage.paths import AnyPath, inside, open_file, read_metadata
 
 AGGREGATE = "checkpoint"
 """The msgpack file in an item of an early Orbax."""
@@ -53,7 +53,7 @@ def cached_snapshot(folder: AnyPath) -> AnyPath | None:
         return None
     snapshots, main = children["snapshots"], folder / "refs" / "main"
     if main.is_file():
-        revision = main.read_bytes().decode(errors="replace").strip()
+        revision = read_metadata(main).decode(errors="replace").strip()
         if not revision or not (snapshot := inside(snapshots, revision)).is_dir():
             raise SourceNotFoundError(f"{main} names the snapshot {revision!r}, which has not been downloaded.")
         return snapshot

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from tensorferry.errors import CorruptCheckpointError
 from tensorferry.serializer.ocdbt import MANIFEST
 from tensorferry.storage.gcs.path import GcsPath
-from tensorferry.storage.paths import AnyPath, File, inside, map_over, open_file, open_files
+from tensorferry.storage.paths import AnyPath, File, inside, map_over, open_file, open_files, read_metadata
 
 
 class Extent(NamedTuple):
@@ -88,7 +88,7 @@ def _list_ocdbt(folder: AnyPath) -> dict[str, Value]:
                     raise CorruptCheckpointError(f"Tensor {key.rpartition('/')[0]!r} is damaged: {error}") from None
 
     try:
-        root = decode(MANIFEST, open_file(folder / MANIFEST).read())["versions"][-1]["root"]
+        root = decode(MANIFEST, read_metadata(folder / MANIFEST))["versions"][-1]["root"]
         if "location" in root:
             pending.append((root["location"], b""))
         while pending:  # a recursive closure would hold `values` while the cycle collector is paused

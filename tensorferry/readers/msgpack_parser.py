@@ -8,8 +8,8 @@ import struct
 from typing import Any, NamedTuple
 
 from tensorferry.boxes import Shape
-from tensorferry.checkpoint import MAX_DEPTH
 from tensorferry.errors import CorruptCheckpointError
+from tensorferry.limits import MAX_DEPTH, MAX_TENSORS
 from tensorferry.readers.kvstore import Extent
 from tensorferry.storage.paths import File
 from tensorferry.tensor import IO_BYTES
@@ -84,6 +84,8 @@ class _Parser:
             (number,) = layout.unpack(self._take(layout.size))
         else:
             raise ValueError(f"byte {self.position - 1} starts no value")
+        if kind in ("list", "map") and number > MAX_TENSORS:
+            raise ValueError(f"a {kind} has {number:,} items, and the limit is {MAX_TENSORS:,}")
         match kind:
             case "text":
                 return self._take(number).decode()

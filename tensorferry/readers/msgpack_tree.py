@@ -13,6 +13,7 @@ from tensorferry.checkpoint import Array, Constant, Key, Leaves, NumberKey, Tree
 from tensorferry.dtypes import BY_NAME, DType, NDArray, as_bytes
 from tensorferry.errors import CorruptCheckpointError, MappingError
 from tensorferry.host_tensor import HostTensor
+from tensorferry.limits import shape_fault
 from tensorferry.readers.kvstore import Extent
 from tensorferry.readers.msgpack_parser import Packed, parse
 from tensorferry.storage.paths import File
@@ -67,8 +68,10 @@ def _array(path: TreePath, shape: Shape, parts: list[Any]) -> Array:
         raise damaged
     if (dtype := BY_NAME.get(parts[0].dtype)) is None or any(part.dtype != parts[0].dtype for part in parts):
         raise ValueError(f"{name_of(path)!r} has the unsupported dtype {parts[0].dtype!r}")
-    if not all(type(size) is int and size >= 0 for size in shape):
+    if not all(type(size) is int for size in shape):
         raise damaged
+    if fault := shape_fault(shape):
+        raise ValueError(f"{name_of(path)!r} {fault}")
     if sum(part.data.length for part in parts) != math.prod(shape) * dtype.itemsize:
         raise damaged
     return Array(_RangesTensor(dtype, shape, [part.data for part in parts]), parts[0].kind)

@@ -1,7 +1,6 @@
 """Read an Orbax item, with neither Orbax nor JAX imported."""
 
 import base64
-import json
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -20,7 +19,7 @@ from tensorferry.readers.zarr import ZarrTensor, has_array
 from tensorferry.serializer import ocdbt, orbax_index
 from tensorferry.serializer.manifest import COMMIT_MARKER
 from tensorferry.serializer.orbax_index import TREE_METADATA, LeafMetadata, ValueMetadata
-from tensorferry.storage.paths import AnyPath, File, inside, open_file
+from tensorferry.storage.paths import AnyPath, File, inside, open_file, read_metadata
 from tensorferry.types import TensorKind
 
 _PLACEHOLDER = re.compile(r"(?:PLACEHOLDER|AGGREGATED)://(.*)", re.DOTALL)
@@ -39,9 +38,22 @@ class _TreeMetadata(msgspec.Struct):
     custom_metadata: Any = None
 
 
+class _Extension(msgspec.Struct):
+    random_key_impl: str | None = None
+
+
 class _ArrayMetadata(msgspec.Struct):
     param_name: str
-    ext_metadata: dict[str, Any] | None = None
+    ext_metadata: _Extension | None = None
+
+
+class _Sharding(msgspec.Struct):
+    device_str: str | None = None
+    shape: tuple[int, ...] = ()
+    axis_names: tuple[str, ...] = ()
+    axis_types: tuple[str, ...] | None = None
+    partition_spec: tuple[str | tuple[str, ...] | None, ...] | None = None
+    device_mesh: dict[str, Any] | None = None
 
 
 class _Described(NamedTuple):
@@ -95,7 +107,7 @@ def _tree(folder: AnyPath) -> tuple[_TreeMetadata, dict[TreePath, Leaf | _Descri
                 f"{folder} is incomplete: it has neither {TREE_METADATA} nor a msgpack file named {AGGREGATE}."
             )
         return _TreeMetadata({}), _aggregated(file := open_file(aggregate)), repr(file.stamp).encode()
-    stamp = open_file(tree_path).read()
+    stamp = read_metadata(tree_path)
     try:
         tree = msgspec.json.decode(stamp, type=_TreeMetadata)
     except (ValueError, RecursionError):  # the user's own metadata may hold NaN, which is not JSON
@@ -150,13 +162,15 @@ def _leaf(path: TreePath, value: ValueMetadata, inline: dict[str, Leaf | _Descri
     return leaf
 
 
-def _strings(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _strings(document: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Orbax writes each through a JSON pointer, so a slash in its name nests it."""
-    for key, value in document.items():
-        if isinstance(value, dict):
-            yield from _strings(value, f"{prefix}{key}/")
-        elif isinstance(value, str):
-            yield prefix + key, value
+    pending = [("", document)]
+    for prefix, level in pending:
+        for key, value in level.items():
+            if isinstance(value, dict):
+                pending.append((f"{prefix}{key}/", value))
+            elif isinstance(value, str):
+                yield prefix + key, value
 
 
 def _path(leaf: LeafMetadata) -> TreePath:
@@ -164,7 +178,7 @@ def _path(leaf: LeafMetadata) -> TreePath:
 
 
 def _optional(path: AnyPath, kind: Any) -> dict[str, Any]:
-    return documents.decode(path.read_bytes(), kind, path) if path.exists() else {}
+    return documents.decode(read_metadata(path), kind, path) if path.exists() else {}
 
 
 def _shardings(folder: AnyPath) -> dict[str, Sharding | None]:
@@ -172,7 +186,7 @@ def _shardings(folder: AnyPath) -> dict[str, Sharding | None]:
     encoded = _optional(path, dict[str, str])
     try:
         return {_decode_name(name): parse(text) for name, text in encoded.items()}
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise CorruptCheckpointError(f"{path} is damaged: {error}.") from None
 
 
@@ -184,20 +198,15 @@ def _decode_name(encoded: str) -> str:
 
 
 def _sharding(text: str) -> Sharding | None:
-    document = json.loads(text)
-    if "device_str" in document:
-        return Sharding(device=document["device_str"])
-    if "partition_spec" not in document:
+    found = msgspec.json.decode(text, type=_Sharding)
+    if found.device_str is not None:
+        return Sharding(device=found.device_str)
+    if found.partition_spec is None:
         return None
-    mesh = (document.get("device_mesh") or {}).get("mesh", [])
-    fields = {
-        "mesh_shape": document["shape"],
-        "axis_names": document["axis_names"],
-        "axis_types": [name.rpartition(".")[2] for name in document.get("axis_types") or ()],
-        "device_ids": [device["id"] for device in np.array(mesh, object).flat],
-        "spec": document["partition_spec"],
-    }
-    return msgspec.convert(fields, Sharding)
+    devices = np.array((found.device_mesh or {}).get("mesh", []), object).ravel()
+    device_ids = msgspec.convert([device["id"] for device in devices], tuple[int, ...])
+    axis_types = tuple(name.rpartition(".")[2] for name in found.axis_types or ())
+    return Sharding(None, found.shape, found.axis_names, axis_types, device_ids, found.partition_spec)
 
 
 def _key_impls(folder: AnyPath) -> dict[str, str]:
@@ -205,7 +214,7 @@ def _key_impls(folder: AnyPath) -> dict[str, str]:
     path = folder / orbax_index.ARRAY_METADATA / "process_0"
     listed = _optional(path, dict[str, list[dict[str, _ArrayMetadata]]]).get("array_metadatas", [])
     arrays = [array for entry in listed for array in entry.values()]
-    return {a.param_name: impl for a in arrays if (impl := (a.ext_metadata or {}).get("random_key_impl"))}
+    return {a.param_name: impl for a in arrays if a.ext_metadata and (impl := a.ext_metadata.random_key_impl)}
 
 
 def _stamp(folder: AnyPath, tree_stamp: bytes, store: dict[str, kvstore.Value]) -> str:

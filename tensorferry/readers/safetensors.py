@@ -11,7 +11,7 @@ from tensorferry.errors import CorruptCheckpointError, RequestError, listing
 from tensorferry.readers.file_tensor import FileTensor
 from tensorferry.readers.side_files import huggingface_files
 from tensorferry.serializer import header
-from tensorferry.storage.paths import AnyPath, File, children_of, inside, map_over, open_file
+from tensorferry.storage.paths import AnyPath, File, children_of, inside, map_over, open_file, read_metadata
 
 _SHARD_NAME = re.compile(r".*-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors")
 
@@ -44,7 +44,7 @@ def _data_files(folder: AnyPath) -> tuple[list[AnyPath], dict[str, str]]:
     single = folder / header.SINGLE_FILE
     indexes = children_of(folder, header.INDEX) or children_of(folder, "*.safetensors.index.json")
     if len(indexes) == 1:
-        index = documents.decode_edited(indexes[0].read_bytes(), header.Index, indexes[0], CorruptCheckpointError)
+        index = documents.decode_edited(read_metadata(indexes[0]), header.Index, indexes[0], CorruptCheckpointError)
         paths = [inside(folder, name) for name in sorted(set(index.weight_map.values()))]
         if not single.exists() or single in paths:
             return paths, index.weight_map
@@ -70,7 +70,7 @@ def _tensors(file: File) -> dict[str, FileTensor]:
         if entry.dtype not in FROM_SAFETENSORS:
             raise CorruptCheckpointError(f"Tensor {name!r} in {file.path} has the unsupported dtype {entry.dtype}.")
         tensor = FileTensor(name, FROM_SAFETENSORS[entry.dtype], entry.shape, file, data_start + end)
-        if entry.data_offsets != (end, end + tensor.nbytes) or min(entry.shape, default=0) < 0:
+        if entry.data_offsets != (end, end + tensor.nbytes):
             raise CorruptCheckpointError(
                 f"The header of {file.path} is damaged: tensor {name!r} should be at bytes "
                 f"{(end, end + tensor.nbytes)}, not {entry.data_offsets}."

@@ -11,7 +11,7 @@ from tensorferry.readers.formats import format_of
 from tensorferry.serializer.manifest import COMMIT_MARKER
 from tensorferry.serializer.orbax_index import STEP_METADATA
 from tensorferry.storage.gcs.path import GcsPath
-from tensorferry.storage.paths import AnyPath, children_of
+from tensorferry.storage.paths import AnyPath, children_of, read_metadata
 
 ORBAX_TEMPORARY = ".orbax-checkpoint-tmp"
 
@@ -32,7 +32,7 @@ def step_metadata(folder: AnyPath) -> dict[str, Any]:
     path = folder / STEP_METADATA
     if not path.is_file():
         return {}
-    return documents.decode_edited(path.read_bytes(), dict[str, Any], path, CorruptCheckpointError)
+    return documents.decode_edited(read_metadata(path), dict[str, Any], path, CorruptCheckpointError)
 
 
 def items(step_folder: AnyPath) -> list[str]:

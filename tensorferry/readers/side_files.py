@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
+from tensorferry.documents import as_utf8
 from tensorferry.errors import CorruptCheckpointError
 from tensorferry.serializer.manifest import checksum
-from tensorferry.storage.paths import AnyPath, inside, open_file, relative_name
+from tensorferry.storage.paths import AnyPath, inside, open_file, read_metadata, relative_name
 
 CONFIG_PATTERNS = (
     "config.json",
@@ -43,8 +44,10 @@ class SideFiles(Mapping[str, bytes]):
 
     def __getitem__(self, name: str) -> bytes:
         expected = self._checksums[name]
-        data = open_file(path := inside(self._folder, name)).read()
-        if expected is not None and checksum(data) != expected:
+        path = inside(self._folder, name)
+        if expected is None:  # the user's to edit
+            return as_utf8(read_metadata(path)) if name.endswith(".json") else read_metadata(path)
+        if checksum(data := open_file(path).read()) != expected:
             raise CorruptCheckpointError(f"{path} does not match its checksum: it is damaged or was edited.")
         return data
 

@@ -7,6 +7,7 @@ import copy
 import gzip
 import io
 import math
+import operator
 import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from tensorferry import boxes
 from tensorferry.boxes import Box, Shape
 from tensorferry.dtypes import BY_NAME, NAMES, DType, NDArray, as_bytes
 from tensorferry.errors import CorruptCheckpointError
+from tensorferry.limits import MAX_CHUNKS, MAX_HEADER_BYTES, MAX_PADDED_ELEMENTS, shape_fault
 from tensorferry.machine import allocate_small, worker_count
 from tensorferry.readers.gathering import gather
 from tensorferry.readers.kvstore import Extent, Value, bytes_of, part_of, size_of
@@ -35,6 +37,8 @@ _READ_BYTES = 1 * MiB
 # zstd is a tenth faster when it is given a whole frame. Every worker may hold one, outside the memory budget.
 _WHOLE_FRAME_BYTES = 32 * MiB // worker_count()
 _ABSENT = 2**64 - 1  # in the index of a zarr 3 shard
+# zarr 2 spells NumPy's own types by their codes.
+_DTYPES = BY_NAME | {dtype.str: dtype for dtype in NAMES if dtype.type.__module__ == "numpy"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class _Encoding:
 
 @lru_cache(maxsize=4096)
 def _parse(document: bytes) -> _Encoding:
-    spec: dict[str, Any] = msgspec.json.decode(document)
+    spec = msgspec.json.decode(document, type=dict[str, Any])
     shard = None
     if spec["zarr_format"] == 2:
         dtype, chunk, key_prefix, separator = spec["dtype"], spec["chunks"], (), spec.get("dimension_separator", ".")
@@ -75,25 +79,38 @@ def _parse(document: bytes) -> _Encoding:
         dtype, chunk, chain = spec["data_type"], spec["chunk_grid"]["configuration"]["chunk_shape"], spec["codecs"]
         keys = spec["chunk_key_encoding"]
         key_prefix = ("c",) if keys["name"] == "default" else ()  # type: ignore[assignment]
-        separator = keys.get("configuration", {}).get("separator", "/" if key_prefix else ".")
+        options = msgspec.convert(keys.get("configuration", {}), dict[str, Any])
+        separator = options.get("separator", "/" if key_prefix else ".")
         if [codec["name"] for codec in chain] == ["sharding_indexed"]:
             inner = chain[0]["configuration"]
-            shard, chunk, chain = tuple(chunk), inner["chunk_shape"], inner["codecs"]
+            shard, chunk, chain = msgspec.convert(chunk, Shape), inner["chunk_shape"], inner["codecs"]
         little = [{"name": "bytes"}, {"name": "bytes", "configuration": {"endian": "little"}}]
         codecs = [codec["name"] for codec in chain if codec not in little]
     if codecs not in ([], ["zstd"], ["gzip"]):
         raise ValueError(f"the encoding {codecs} is not supported")
-    dtype = BY_NAME[dtype] if dtype in BY_NAME else np.dtype(dtype)
-    if dtype not in NAMES:
+    if dtype not in _DTYPES:
         raise ValueError(f"the dtype {dtype} is not supported")
+    if separator not in (".", "/"):
+        raise ValueError(f"the separator {separator!r} is not supported")
+    dtype = _DTYPES[dtype]
     shape, chunk = msgspec.convert((spec["shape"], chunk), tuple[Shape, Shape])
-    if len(shape) != len(chunk) or min(shape, default=0) < 0 or min(chunk, default=1) < 1:
-        raise ValueError(f"chunks of {chunk} do not fit the shape {shape}")
+    _check_grid(shape, chunk, shard)
     slab = boxes.contiguous_cell(chunk, IO_BYTES // dtype.itemsize)
     compression = codecs[0] if codecs else None
     # With no fill value, as in Orbax's zarr 2, TensorStore writes every chunk, so one that is absent has been lost.
     zero_fill = spec.get("fill_value") in (0, [0, 0], "0x00", "0x0000")
     return _Encoding(dtype, shape, chunk, slab, compression, shard, key_prefix, separator, zero_fill)
+
+
+def _check_grid(shape: Shape, chunk: Shape, shard: Shape | None) -> None:
+    if fault := shape_fault(shape):
+        raise ValueError(f"it {fault}")
+    for cell in (chunk,) if shard is None else (chunk, shard):
+        is_oversized = math.prod(cell) > max(math.prod(filter(None, shape)), MAX_PADDED_ELEMENTS)
+        if len(cell) != len(shape) or min(cell, default=1) < 1 or is_oversized or any(map(operator.mod, cell, chunk)):
+            raise ValueError(f"chunks of {cell} do not fit the shape {shape}")
+    if (count := boxes.cell_count(shape, chunk)) > MAX_CHUNKS:
+        raise ValueError(f"it has {count:,} chunks, and the limit is {MAX_CHUNKS:,}")
 
 
 def has_array(store: Mapping[str, Value], prefix: str) -> bool:
@@ -109,9 +126,11 @@ class ZarrTensor(Stored):
         document = store.get(prefix + ".zarray") or store.get(prefix + "zarr.json")
         if document is None:
             raise self._damaged("its zarr metadata is missing")
+        if size_of(document) > MAX_HEADER_BYTES:
+            raise self._damaged(f"its zarr metadata is over the limit of {MAX_HEADER_BYTES:,} bytes")
         try:
             self._encoding = encoding = _parse(bytes_of(document))
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise CorruptCheckpointError(f"Tensor {name} cannot be read: {error}.") from None
         super().__init__(encoding.dtype, encoding.shape)
         self._sparse = sparse and encoding.zero_fill

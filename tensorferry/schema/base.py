@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from tensorferry import selection
+from tensorferry.boxes import Shape
 from tensorferry.checkpoint import Array, Composite, Key
 from tensorferry.selection import Selected
 from tensorferry.tensor import Stored
@@ -66,6 +67,10 @@ class CompositeSchema(TensorSchema[Parts]):
     @abstractmethod
     def keys(self, composite: Composite) -> Sequence[Key]:
         """What its arrays are called."""
+
+    @abstractmethod
+    def fits(self, composite: Composite, shapes: Sequence[Shape]) -> bool:
+        """Whether arrays of these shapes make up one such tensor."""
 
 
 def stored(leaf: Array) -> Stored:

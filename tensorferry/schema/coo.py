@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tensorferry.boxes import Shape
 from tensorferry.checkpoint import Composite
 from tensorferry.dtypes import NDArray
 from tensorferry.schema.base import Parts, stored
-from tensorferry.schema.sparse import SparseSchema
+from tensorferry.schema.sparse import SparseSchema, fits_batched
 from tensorferry.selection import Pick, read_whole
 from tensorferry.types import TensorKind
 
@@ -29,6 +30,13 @@ class CooSchema(SparseSchema):
 
     def scipy_argument(self, arrays: Sequence[NDArray]) -> tuple[Any, ...]:
         return arrays[0], tuple(arrays[1:])
+
+    def fits(self, composite: Composite, shapes: Sequence[Shape]) -> bool:
+        values, *indices = shapes
+        if composite.form != "BCOO":
+            return len(values) == 1 and indices == [values] * len(composite.shape)
+        [index] = indices
+        return len(index) >= 2 and fits_batched(composite.shape, index[-1], values, index[:-1])
 
     def locate(self, leaf: Parts, rows: Pick) -> tuple[list[NDArray], NDArray]:
         indices = [read_whole(stored(part)) for part in leaf.arrays[1:]]

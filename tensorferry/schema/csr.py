@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tensorferry import selection
+from tensorferry.boxes import Shape
 from tensorferry.checkpoint import Composite
 from tensorferry.dtypes import NDArray
 from tensorferry.schema.base import Parts, stored
-from tensorferry.schema.sparse import SparseSchema
+from tensorferry.schema.sparse import SparseSchema, fits_batched
 from tensorferry.selection import Pick, row_extents, take_rows
 from tensorferry.types import TensorKind
 
@@ -27,6 +28,17 @@ class CsrSchema(SparseSchema):
 
     def scipy_argument(self, arrays: Sequence[NDArray]) -> tuple[Any, ...]:
         return tuple(arrays)
+
+    def fits(self, composite: Composite, shapes: Sequence[Shape]) -> bool:
+        (values, indices, pointers), shape = shapes, composite.shape
+        if composite.form in self.scipy_forms and len(shape) == 1:
+            shape = (1, *shape)
+        return (
+            (composite.form == "BCSR" or len(values) == 1)
+            and fits_batched(shape, 2, values, indices)
+            and fits_batched((*shape[: len(indices) - 1], 1), 1, pointers, pointers)
+            and pointers[-1] == shape[len(indices) - 1] + 1
+        )
 
     def locate(self, leaf: Parts, rows: Pick) -> tuple[list[NDArray], NDArray]:
         _, indices, pointers = map(stored, leaf.arrays)

@@ -7,8 +7,9 @@ import jax
 import msgspec
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
-from tensorferry.checkpoint import MAX_DEPTH, Constant, Key, Leaf, Leaves, NumberKey, TreePath, name_of
+from tensorferry.checkpoint import Constant, Key, Leaf, Leaves, NumberKey, TreePath, name_of
 from tensorferry.errors import RequestError
+from tensorferry.limits import MAX_DEPTH
 from tensorferry.schema import schema_for
 from tensorferry.schema.base import ArraySchema, CompositeSchema
 

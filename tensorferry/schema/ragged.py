@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from tensorferry import selection
+from tensorferry.boxes import Shape
 from tensorferry.checkpoint import Array, Composite, Key
 from tensorferry.dtypes import NDArray
 from tensorferry.errors import RequestError
@@ -32,6 +33,10 @@ class RaggedSchema(CompositeSchema):
 
     def keys(self, composite: Composite) -> Sequence[Key]:
         return Ragged._fields
+
+    def fits(self, composite: Composite, shapes: Sequence[Shape]) -> bool:
+        values, splits = shapes
+        return bool(values) and len(splits) == 1 and splits[0] > 0
 
     def decode(self, leaf: Parts, data: Any) -> Any:
         return Ragged(*data)

@@ -36,7 +36,7 @@ def default() -> jax.sharding.Sharding:
 
 def restore(saved: Sharding | None) -> jax.sharding.Sharding | None:
     """The saved sharding on this process's devices, or None if they do not allow it."""
-    if saved is None:
+    if saved is None or not set(saved.axis_types) <= AxisType.__members__.keys():
         return None
     if saved.device is not None:
         device = next((device for device in jax.local_devices() if Sharding(str(device)) == saved), None)

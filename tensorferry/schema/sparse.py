@@ -15,6 +15,7 @@ from tensorferry.checkpoint import Array, Composite, Key
 from tensorferry.dtypes import NDArray
 from tensorferry.errors import RequestError
 from tensorferry.host_tensor import HostTensor
+from tensorferry.limits import shape_fault
 from tensorferry.schema.base import CompositeSchema, Parts, stored
 from tensorferry.selection import Pick, Selected
 from tensorferry.tensor import Change, Stored
@@ -100,6 +101,10 @@ class SparseSchema(CompositeSchema):
 
     def as_dense(self, leaf: Parts, selectors: Sequence[Any], name: str) -> Array:
         """A JAX array for a JAX tensor and a NumPy array for a SciPy one. Entries at one position add up."""
+        shape = leaf.composite.shape
+        dense_shape = tuple(map(len, selection.resolve(selectors, shape, name))) if _is_plain(leaf) else shape
+        if fault := shape_fault(dense_shape):
+            raise RequestError(f"As a dense array, {name!r} {fault}.")
         if _is_plain(leaf):
             tensor: Stored = _Scattered(*self._entries(leaf, selectors, name))
         else:
@@ -123,6 +128,16 @@ class SparseSchema(CompositeSchema):
             coordinates, places = [each[kept] for each in coordinates], places[kept]
             coordinates[number] = moved
         return tuple(map(len, picks)), coordinates, selection.take_rows(stored(leaf.arrays[0]), places)
+
+
+def fits_batched(shape: Shape, sparse_axes: int, values: Shape, entries: Shape) -> bool:
+    """`shape` has batch, sparse and dense axes. `entries` is the batch axes, which may be 1, and the entries' count."""
+    batch = len(entries) - 1
+    return (
+        0 <= batch <= len(shape) - sparse_axes
+        and values[batch:] == (entries[-1], *shape[batch + sparse_axes :])
+        and all(each[axis] in (1, shape[axis]) for each in (values, entries) for axis in range(batch))
+    )
 
 
 def _is_plain(leaf: Parts) -> bool:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from tensorferry import boxes
 from tensorferry.boxes import Box
 from tensorferry.disjoint import connected
+from tensorferry.limits import MAX_HEADER_BYTES
 from tensorferry.serializer import header, manifest, schedule
 from tensorferry.serializer.schedule import Entry, Schedule
 from tensorferry.tensor import IO_BYTES, Need, Stored, Tensor, sources
@@ -121,7 +122,7 @@ def _place(entries: list[Entry], max_file_bytes: int) -> list[FilePlan]:
         entry_header_bytes = 6 * len(entry.name) + 21 * len(entry.tensor.shape) + _HEADER_ENTRY_BYTES  # at worst
         data_bytes += entry.tensor.nbytes
         header_bytes += entry_header_bytes
-        if contents[-1] and (data_bytes > max_file_bytes or header_bytes > header.MAX_HEADER_BYTES):
+        if contents[-1] and (data_bytes > max_file_bytes or header_bytes > MAX_HEADER_BYTES):
             contents.append([])
             data_bytes, header_bytes = entry.tensor.nbytes, entry_header_bytes
         contents[-1].append(entry)

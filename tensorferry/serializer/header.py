@@ -6,15 +6,15 @@ from collections.abc import Iterable
 import msgspec
 
 from tensorferry import documents
-from tensorferry.boxes import Box, Shape
+from tensorferry.boxes import Box, StoredShape
 from tensorferry.dtypes import TO_SAFETENSORS
 from tensorferry.errors import CorruptCheckpointError, MappingError
+from tensorferry.limits import MAX_HEADER_BYTES
 from tensorferry.storage.paths import File
 from tensorferry.tensor import Tensor
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-MAX_HEADER_BYTES = 100_000_000  # the safetensors library refuses more
 
 _METADATA = "__metadata__"
 _DATA_ALIGNMENT_BYTES = 64
@@ -22,7 +22,7 @@ _DATA_ALIGNMENT_BYTES = 64
 
 class HeaderEntry(msgspec.Struct, gc=False):
     dtype: str
-    shape: Shape
+    shape: StoredShape
     data_offsets: tuple[int, int]
 
 
@@ -63,8 +63,12 @@ def read(file: File) -> tuple[dict[str, HeaderEntry], int]:
     start = file.read(0, min(file.size, 64))
     if start.startswith(b"version https://git-lfs"):
         raise CorruptCheckpointError(f"{file.path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if len(start) < 10 or start[8:9] != b"{" or (length := struct.unpack_from("<Q", start)[0]) > MAX_HEADER_BYTES:
+    if len(start) < 10 or start[8:9] != b"{":
         raise CorruptCheckpointError(f"{file.path} is not a safetensors file: it has no valid header.")
+    if (length := struct.unpack_from("<Q", start)[0]) > MAX_HEADER_BYTES:
+        raise CorruptCheckpointError(
+            f"{file.path} has no valid header: it claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}."
+        )
     where = f"The header of {file.path}"
     raw = documents.decode(file.read(8, length), dict[str, msgspec.Raw], where)
     raw.pop(_METADATA, None)

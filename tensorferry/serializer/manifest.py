@@ -1,5 +1,7 @@
 """`tensorferry.json` and its checksum sidecar."""
 
+import math
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +10,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from tensorferry import boxes
-from tensorferry.boxes import Shape
+from tensorferry.boxes import Count, Shape, StoredShape
 from tensorferry.checkpoint import Composite, Constant, Sharding, TreePath
 from tensorferry.dtypes import NDArray, as_bytes
 from tensorferry.types import TensorKind
@@ -26,8 +28,8 @@ checksum: Callable[[Any], int] = xxh3_64_intdigest
 
 class DataFile(msgspec.Struct):
     name: str
-    size: int
-    header_size: int
+    size: Count
+    header_size: Count
 
 
 class Record(msgspec.Struct, omit_defaults=True, gc=False):
@@ -36,21 +38,31 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     path: TreePath
     constant: Constant | None = None
     dtype: str = ""
-    shape: Shape = ()
-    file: int = 0
-    offset: int = 0
-    block: Shape | None = None
+    shape: StoredShape = ()
+    file: Count = 0
+    offset: Count = 0
+    block: StoredShape | None = None
     kind: TensorKind = TensorKind.DENSE
-    sharding: int | None = None
+    sharding: Count | None = None
     key_impl: str | None = None
     composite: Composite | None = None
-    shard: Shape | None = None
-    other_shards: list[tuple[int, int]] | None = None
+    shard: StoredShape | None = None
+    other_shards: list[tuple[Count, Count]] | None = None
     """The file and offset of each shard after the first."""
 
     def block_count(self) -> int:
         """In each of its entries."""
         return block_count(self.shard or self.shape, self.block)
+
+    def is_tiled(self) -> bool:
+        """Whether its shards make up its shape, and its blocks are unbroken runs."""
+        shape, shard, block = self.shape, self.shard, self.block
+        if shard is not None:
+            if len(shard) != len(shape) or 0 in shard or any(map(operator.mod, shape, shard)):
+                return False
+            if boxes.cell_count(shape, shard) != 1 + len(self.other_shards or ()):
+                return False
+        return block is None or block == boxes.contiguous_cell(shard or shape, math.prod(block))
 
 
 class Version(msgspec.Struct):

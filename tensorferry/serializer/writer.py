@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorferry.checkpoint import Array, Checkpoint, by_name
+from tensorferry.checkpoint import Array, Checkpoint, by_name, tree_fault
+from tensorferry.errors import MappingError
 from tensorferry.machine import worker_count
 from tensorferry.serializer import data_files, description, grouping, orbax_index
 from tensorferry.serializer.description import Written
@@ -60,7 +61,8 @@ def prepare(
 
 
 def named_tensors(checkpoint: Checkpoint) -> list[tuple[str, Tensor]]:
-    leaves = checkpoint.leaves
+    if fault := tree_fault(leaves := checkpoint.leaves):
+        raise MappingError(f"The tree {fault}.")
     pairs = zip(by_name(leaves), leaves.values(), strict=True)
     return [(name, leaf.tensor) for name, leaf in pairs if isinstance(leaf, Array)]
 

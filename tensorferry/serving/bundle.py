@@ -9,7 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from tensorferry import documents
-from tensorferry.checkpoint import Checkpoint
+from tensorferry.checkpoint import Checkpoint, name_of
 from tensorferry.errors import CorruptCheckpointError, RequestError, SourceNotFoundError, storage_errors
 from tensorferry.loaders import direct
 from tensorferry.machine import memory_budget
@@ -94,7 +94,7 @@ def load(path: PathLike, *, run_on: str | None = None) -> ExportedModel:
         checkpoint = _open(path)
         if PROGRAM not in checkpoint.side_files:
             raise SourceNotFoundError(f"{checkpoint.uri} is a checkpoint but not an export: it has no {PROGRAM}.")
-        description = documents.decode(checkpoint.side_files[FILE], Description, FILE)
+        description = documents.decode(_side_file(checkpoint, FILE), Description, FILE)
         interfaces = description.signatures or {DEFAULT: description}
         files = _program_files(list(interfaces))
         programs = {name: _read(checkpoint, file, description.jax_version) for name, file in files.items()}
@@ -118,8 +118,14 @@ def _open(path: PathLike) -> Checkpoint:
         raise
 
 
+def _side_file(checkpoint: Checkpoint, name: str) -> bytes:
+    if name not in checkpoint.side_files:
+        raise CorruptCheckpointError(f"The export {checkpoint.uri} is incomplete: it has no {name}.")
+    return checkpoint.side_files[name]
+
+
 def _read(checkpoint: Checkpoint, file: str, jax_version: str) -> jax.export.Exported:
-    program = checkpoint.side_files[file]
+    program = _side_file(checkpoint, file)
     try:
         exported = jax.export.deserialize(bytearray(program))
         oldest = jax.export.minimum_supported_calling_convention_version
@@ -160,7 +166,11 @@ def _load_weights(checkpoint: Checkpoint, exported: jax.export.Exported, mesh: M
     for (path, leaf), abstract in zip(arrays_of(checkpoint).items(), exported.in_avals, strict=False):
         if jax.dtypes.canonicalize_dtype(abstract.dtype) != abstract.dtype:
             raise RequestError(f"{checkpoint.uri} was exported with 64-bit weights. Set JAX_ENABLE_X64=1 to run it.")
-        targets.append(
-            target(path, leaf, abstract.dtype, device if mesh is None else placement.sharding(leaf.sharding, mesh))
-        )
+        try:
+            sharding = device if mesh is None else placement.sharding(leaf.sharding, mesh)
+        except ValueError:  # it names an axis that the mesh lacks
+            sharding = None
+        if leaf.tensor.shape != abstract.shape or shardings.if_it_fits(sharding, abstract.shape) is None:
+            raise CorruptCheckpointError(f"{name_of(path)!r} in {checkpoint.uri} does not fit the program or its mesh.")
+        targets.append(target(path, leaf, abstract.dtype, sharding))
     return tuple(direct.load(targets, memory_budget()))

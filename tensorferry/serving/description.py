@@ -1,6 +1,6 @@
 """`export.json`: what an export takes and returns, and what made it."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -22,10 +22,10 @@ class Description(Interface, omit_defaults=True):
     """As an interface, it is the first of its `signatures`."""
 
     format: str
-    platforms: list[str]
+    platforms: Annotated[list[str], msgspec.Meta(min_length=1)]
     jax_version: str
     tensorflow_version: str | None = None
-    mesh: dict[str, int] = {}
+    mesh: dict[str, Annotated[int, msgspec.Meta(ge=1)]] = {}
     signatures: dict[str, Interface] = {}
 
     def encode(self) -> bytes:

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from tensorferry.checkpoint import Checkpoint, Sharding, TreePath, name_of
 from tensorferry.errors import RequestError, UsageError
+from tensorferry.limits import MAX_DEVICES, MAX_DIMENSIONS
 
 Axes: TypeAlias = dict[str, int]
 """The size of each axis of a mesh. Empty for one device."""
@@ -29,12 +30,14 @@ def parse_mesh(mesh: str | Axes, checkpoint: Checkpoint) -> Axes:
         return dict(meshes.pop())
     axes = mesh
     if isinstance(axes, str):
-        pairs = [re.fullmatch(r"\s*(\w+)\s*[=:]\s*(\d+)\s*", part) for part in axes.split(",") if part.strip()]
+        pairs = [re.fullmatch(r"\s*(\w+)\s*[=:]\s*(\d{1,18})\s*", part) for part in axes.split(",") if part.strip()]
         axes = {pair[1]: int(pair[2]) for pair in pairs if pair}
         if len(axes) != len(pairs):
             raise UsageError(f"mesh must be 'saved', or name each axis once as in data=2,model=4, not {mesh!r}.")
     if any(size < 1 for size in axes.values()):
         raise UsageError(f"Each axis of the mesh must have a size of 1 or more, not {mesh!r}.")
+    if device_count(axes) > MAX_DEVICES or len(axes) > MAX_DIMENSIONS:
+        raise UsageError(f"A mesh may have {MAX_DEVICES:,} devices on {MAX_DIMENSIONS} axes, and {mesh!r} has more.")
     return axes
 
 

@@ -21,9 +21,9 @@ _ASIDE = "step_files/"  # for a name that means something else in the result
 def carry(source: Checkpoint, translation: Translation, budget_bytes: int) -> tuple[Translation, list[str]]:
     """The translation with the files added, and their names. Whatever stays behind is reported."""
     report, own = translation.report, translation.checkpoint.side_files
-    carried = {
-        name: source.side_files[name] for name in source.provenance.get(CARRIED, ()) if name in source.side_files
-    }
+    earlier = source.provenance.get(CARRIED)
+    names = set(map(str, earlier)) if isinstance(earlier, list) else set()
+    carried = {name: source.side_files[name] for name in sorted(names) if name in source.side_files}
     found = beside_item(source)
     if translation.plain_file:  # such a folder is made to be published, and a run's config can hold secrets
         for name in dict.fromkeys([*found.others, *found.files, *(path.partition("/")[0] for path in carried)]):

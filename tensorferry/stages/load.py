@@ -10,6 +10,7 @@ from tensorferry.errors import RequestError, UsageError, listing, storage_errors
 from tensorferry.loaders import direct, trees, via_safetensors
 from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.readers import open_checkpoint
+from tensorferry.stages.requests import patterns_of
 from tensorferry.types import PathLike, Selector
 
 _LOADERS = ("auto", "direct", "safetensors")
@@ -39,7 +40,7 @@ def load(
     if (chosen := str(loader).strip().lower()) not in _LOADERS:
         raise UsageError(f"loader must be one of {', '.join(_LOADERS)}, not {loader!r}.")
     cautious = chosen == "safetensors" or (chosen == "auto" and via_safetensors.is_pathways())
-    patterns = [select] if isinstance(select, str) else list(select or ())
+    patterns = patterns_of(select)
     with storage_errors(), nullcontext() if transform else gc_paused():
         checkpoint = open_checkpoint(path, step=step, item=item).select(patterns)
         selections = _selections(checkpoint, select) if isinstance(select, Mapping) else {}

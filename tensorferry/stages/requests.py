@@ -1,11 +1,14 @@
 """The JSON requests that the Python API, the CLI and the operators all build. This module imports no engine code."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 
+from tensorferry.documents import require_plain
 from tensorferry.errors import UsageError
+
+_PATHS = ("source", "other", "destination", "scratch")  # a file's name need not be UTF-8
 
 
 class _Stage(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="stage"):
@@ -148,7 +151,9 @@ Request: TypeAlias = SaveRequest | ConvertRequest | ExportRequest | VerifyReques
 R = TypeVar("R", bound=msgspec.Struct)
 
 
-def patterns_of(select: str | Sequence[str] | None) -> list[str]:
+def patterns_of(select: str | Iterable[str] | None) -> list[str]:
+    if not isinstance(select, Iterable | None):
+        raise UsageError(f"select takes names or globs, not {select!r}.")
     return [select] if isinstance(select, str) else list(select or ())
 
 
@@ -156,8 +161,10 @@ def build(kind: type[R], **fields: Any) -> R:
     """Check `fields` and make a request of them. None means the default, and "5" from a template means 5."""
     given = {name: value for name, value in fields.items() if value is not None}
     try:
-        return msgspec.convert(msgspec.to_builtins(given, enc_hook=plain), kind, strict=False)
-    except (msgspec.ValidationError, TypeError) as error:
+        given = msgspec.to_builtins(given, enc_hook=plain)
+        require_plain({name: value for name, value in given.items() if name not in _PATHS})
+        return msgspec.convert(given, kind, strict=False)
+    except (ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"Bad {kind.__struct_config__.tag} request: {error}.") from None
 
 

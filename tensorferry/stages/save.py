@@ -3,6 +3,7 @@
 import hashlib
 import json
 import operator
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any
 import msgspec
 
 from tensorferry.checkpoint import Checkpoint
+from tensorferry.documents import require_plain
 from tensorferry.errors import RequestError, TensorferryError, UsageError, storage_errors
 from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.readers import native
@@ -183,7 +185,7 @@ def _target(path: PathLike, step: int | None, item: str) -> AnyPath:
         number = -1
     if number < 0:
         raise RequestError(f"step must be a whole number from 0 up, not {step!r}.")
-    if not isinstance(item, str) or not item or "/" in item or "\0" in item or item[0] in "._":
+    if not isinstance(item, str) or not re.fullmatch("(?![._])[^/\0\ud800-\udfff]+", item):
         raise RequestError(f"item must be a folder name that starts with neither '.' nor '_', not {item!r}.")
     return (root / str(int(number))).resolve() / item
 
@@ -195,9 +197,11 @@ def _json_object(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         return value.tolist()
 
     try:
-        return json.loads(json.dumps(dict(metadata or {}), allow_nan=False, default=plain))
-    except (TypeError, ValueError) as error:
+        document = json.loads(json.dumps(dict(metadata or {}), allow_nan=False, default=plain))
+        require_plain([document])  # it is stored a level down
+    except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"metadata must be a JSON object: {error}.") from None
+    return document
 
 
 def _saved_by_earlier_try(target: AnyPath, request: SaveRequest) -> Result | None:

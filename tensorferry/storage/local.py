@@ -6,6 +6,7 @@ No descriptor outlives a call, so a checkpoint may have any number of files.
 import os
 import re
 import shutil
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from tensorferry.types import PathLike
 from tensorferry.units import format_size
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
+_NOT_IN_A_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes that are not UTF-8
 
 
 def local_path(path: PathLike) -> Path:
@@ -27,7 +29,7 @@ def local_path(path: PathLike) -> Path:
         text = unquote(urlsplit(text).path)
     elif re.match(r"[a-zA-Z][a-zA-Z0-9]+://|(gs|s3|hf):/", text):  # pathlib folds the second slash
         raise RequestError(f"{text} is not a local path. A checkpoint may be local, mounted or at gs://bucket/path.")
-    if not text.strip() or "\0" in text:
+    if not text.strip() or _NOT_IN_A_PATH.search(text):
         raise RequestError(f"{text!r} is not a path.")
     return Path(os.path.abspath(os.path.expanduser(text)))
 
@@ -43,6 +45,8 @@ class File:
             status = path.stat()
         except (FileNotFoundError, NotADirectoryError):
             raise CorruptCheckpointError(f"{path} is missing. Copy the whole checkpoint again.") from None
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+            raise CorruptCheckpointError(f"{path} is not a regular file.")
         self.size = status.st_size
         self._modified_ns = status.st_mtime_ns
         self.stamp = (status.st_ino, status.st_size, status.st_ctime_ns)

@@ -8,10 +8,12 @@ from pathlib import Path, PurePosixPath
 from typing import TypeAlias, TypeVar
 
 from tensorferry.errors import CorruptCheckpointError
+from tensorferry.limits import MAX_METADATA_BYTES
 from tensorferry.storage import local, network
 from tensorferry.storage.gcs.file import GcsFile
 from tensorferry.storage.gcs.path import GcsPath
 from tensorferry.types import PathLike
+from tensorferry.units import format_size
 
 AnyPath: TypeAlias = Path | GcsPath
 File: TypeAlias = local.File | GcsFile
@@ -123,6 +125,15 @@ def replace_file(path: AnyPath, data: bytes) -> None:
 
 def open_file(path: AnyPath) -> File:
     return path.file() if isinstance(path, GcsPath) else local.File(path)
+
+
+def read_metadata(path: AnyPath) -> bytes:
+    """All of a file that describes a checkpoint."""
+    if (file := open_file(path)).size > MAX_METADATA_BYTES:
+        raise CorruptCheckpointError(
+            f"{path} has {format_size(file.size)}, and the limit for metadata is {format_size(MAX_METADATA_BYTES)}."
+        )
+    return file.read()
 
 
 def open_files(folder: AnyPath) -> dict[str, File]:
