@@ -13,9 +13,11 @@ from tensorferry.errors import (
     RequestError,
     SourceNotFoundError,
     StageError,
+    StaleCheckpointError,
     StorageError,
     TensorferryError,
     UsageError,
+    VerificationError,
 )
 from tensorferry.types import Ragged
 
@@ -44,10 +46,12 @@ __all__ = [
     "RequestError",
     "SourceNotFoundError",
     "StageError",
+    "StaleCheckpointError",
     "StorageError",
     "TensorferryError",
     "TfDataProcessor",
     "UsageError",
+    "VerificationError",
     "convert",
     "diff",
     "export",
