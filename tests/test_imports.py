@@ -9,7 +9,7 @@ LAYERS = [
     *("operators", "provider", "hooks", "plugin", "__main__", "cli", "commands", "stages", "report", "serving"),
     *("layouts", "loaders", "schema", "readers", "serializer", "team", "core", "storage", "base"),
 ]
-BASE = {"boxes", "documents", "dtypes", "errors", "limits", "machine", "types", "units", "__version__"}
+BASE = {"boxes", "documents", "dtypes", "errors", "limits", "machine", "threads", "types", "units", "__version__"}
 KNOWS_AIRFLOW = {"operators", "provider", "hooks", "plugin"}
 
 
