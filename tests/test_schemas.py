@@ -1,6 +1,7 @@
 """Sparse and ragged leaves, and the containers of Flax and optax."""
 
 from enum import Enum
+import sys
 from itertools import pairwise
 
 import jax
@@ -191,6 +192,13 @@ def test_flax_and_optax_states_come_back_in_their_own_containers(tmp_path):
     loaded = tensorferry.load(tmp_path / "c", make(1))
     assert jax.tree.structure(loaded) == jax.tree.structure(state)
     jax.tree.map(lambda a, b: assert_same_bits(bits(a), bits(b)), loaded, state)
+
+
+def test_without_scipy_the_error_says_what_to_do(every_form, monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy.sparse", None)
+    with pytest.raises(MappingError, match=r"'csr_array' is sparse: install scipy"):
+        tensorferry.load(every_form[0], select="csr_array")
+    assert_same_bits(tensorferry.load(every_form[0], select="csr_array", dense=True)["csr_array"], MATRIX)
 
 
 def test_both_names_of_a_cpu_device_are_one():

@@ -50,6 +50,8 @@ def _decode(schema: Any, leaf: Array | Parts, name: str, arrays: Iterator[Any]) 
     data = next(arrays) if isinstance(leaf, Array) else [next(arrays) for _ in leaf.arrays]
     try:
         return schema.decode(leaf, data)
+    except ModuleNotFoundError:  # JAX's sparse classes need SciPy too, which JAX does not always bring
+        raise MappingError(f"{name!r} is sparse: install scipy, or load it with dense=True.") from None
     except (ValueError, TypeError) as error:
         if isinstance(leaf, Array):
             raise CorruptCheckpointError(f"{name!r} is recorded as a {leaf.kind}, and cannot be one: {error}") from None

@@ -65,7 +65,7 @@ class DeviceTensor(Stored):
                 )
                 shard = _slice(shard, starts, boxes.shape_of(common))
             # JAX keeps the host copy of an array for as long as the array lives, so this must be a temporary one.
-            parts[common] = jax.device_put(shard, _pinned_memory(*shard.devices()), may_alias=False)
+            parts[common] = jax.device_put(shard, _pinned_memory(shard.sharding), may_alias=False)
         return parts
 
     def _join(self, box: Box, parts: dict[Box, Any]) -> NDArray:
@@ -83,6 +83,7 @@ def _slice(shard: jax.Array, starts: jax.Array, shape: Shape) -> jax.Array:
 
 
 @cache
-def _pinned_memory(device: Any) -> jax.sharding.Sharding | None:
+def _pinned_memory(sharding: Any) -> jax.sharding.Sharding | None:
+    [device] = sharding.device_set
     has_it = any(memory.kind == "pinned_host" for memory in device.addressable_memories())
-    return jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host") if has_it else None
+    return sharding.with_memory_kind("pinned_host") if has_it else None
