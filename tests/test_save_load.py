@@ -241,7 +241,7 @@ def test_bad_arguments(tmp_path, options, message):
         tensorferry.save(tmp_path / "c", {"w": 1}, **options)
 
 
-@pytest.mark.parametrize("path", ["gs://bucket/run", "gs:/bucket/run", ""])
+@pytest.mark.parametrize("path", ["s3://bucket/run", "s3:/bucket/run", ""])
 def test_a_path_that_is_not_local_makes_no_folder(tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(RequestError, match="is not a"):

@@ -1,7 +1,7 @@
 """Sparse and ragged leaves, and the containers of Flax and optax."""
 
-from enum import Enum
 import sys
+from enum import Enum
 from itertools import pairwise
 
 import jax
