@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -66,7 +66,11 @@ def pause(airflow, dag_id, is_paused):
 
 
 def events(airflow, name):
-    return [each["extra"] for each in airflow.api("GET", "assets/events")["asset_events"] if name in each["name"]]
+    def answer():
+        with suppress(AssertionError):  # Airflow 3.3 answers 500 while a run that an event made is still queued
+            return airflow.api("GET", "assets/events")
+
+    return [each["extra"] for each in wait_until(answer, interval_s=0.5)["asset_events"] if name in each["name"]]
 
 
 def succeeds(run):
