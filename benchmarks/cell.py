@@ -1,5 +1,6 @@
 """Time one verb through one interface, or its bare I/O, and print the seconds. `benchmarks.wide` runs this."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -17,6 +18,8 @@ _PIECE_BYTES = 4 << 20
 
 def through_python(verb: str, source: str, other: str, shape: str, scale: int) -> Callable[[], object]:
     call = getattr(tensorferry, verb)
+    if source.startswith("gs://"):
+        importlib.import_module("tensorferry.storage.gcs.client")
     if verb in ("save", "load", "export"):
         import jax
 

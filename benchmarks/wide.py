@@ -105,7 +105,7 @@ def main() -> None:
                     )
                     if (store, interface) == ("disk", "Python") and verb != "inspect":
                         ratios.setdefault(shape, {})[verb] = largest.seconds / largest.floor_seconds
-    if arguments.chart:
+    if arguments.chart and ratios:
         arguments.chart.write_text(draw(ratios))
 
 
