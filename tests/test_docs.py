@@ -12,6 +12,7 @@ FIRST = [
     ROOT / "docs" / f"{name}.md" for name in ("getting-started", "checkpoints", "export")
 ]  # others use their files
 PAGES = [*FIRST, *sorted({*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")} - {*FIRST})]
+QUOTE_DAGS = {"ad-hoc", "operators", "reuse", "scheduled"}  # the flow tests run those files, and check the quotations
 
 
 def blocks(language, pages):
@@ -21,13 +22,14 @@ def blocks(language, pages):
 def test_the_examples_run(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | {"AIRFLOW_HOME": str(tmp_path / "airflow"), "PATH": path}
-    run_python(blocks("python", PAGES), cwd=tmp_path, env=env)
+    run_python(blocks("python", [page for page in PAGES if page.stem not in QUOTE_DAGS]), cwd=tmp_path, env=env)
     subprocess.run(["bash", "-ec", blocks("sh", FIRST)], cwd=tmp_path, env=env, check=True)
     assert {"run", "bundle", "halved", "training", "first-weights.html"} <= set(os.listdir(tmp_path))
 
 
 def test_every_link_has_its_page_and_heading():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text())]
+    prose = {page: re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL) for page in PAGES}
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose[page])]
     assert links
     for page, link in links:
         name, _, anchor = link.partition("#")
