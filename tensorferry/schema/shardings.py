@@ -57,6 +57,8 @@ def restore(saved: Sharding | None) -> jax.sharding.Sharding | None:
 
 def if_it_fits(sharding: jax.sharding.Sharding | None, shape: Shape) -> jax.sharding.Sharding | None:
     """A selection of a tensor may not divide as the whole did."""
+    if isinstance(sharding, NamedSharding) and len(sharding.spec) > len(shape):
+        return None
     try:
         if sharding is not None:
             sharding.shard_shape(shape)
