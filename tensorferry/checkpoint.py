@@ -137,6 +137,8 @@ class Checkpoint:
     """Files that travel with the tensors, by relative path. A reader may load them lazily."""
     stamp: str = ""
     """Differs whenever the stored content differs."""
+    indexes: Mapping[str, int] = field(default_factory=dict)
+    """The checksums, as written, of the files that only other libraries read."""
 
     def arrays(self) -> dict[TreePath, Array]:
         return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Array)}

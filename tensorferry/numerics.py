@@ -1,6 +1,7 @@
 """Find NaN, infinity and differences in arrays, at close to memory speed and with small temporaries."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -26,6 +27,14 @@ def count_non_finite(values: NDArray) -> tuple[int, int]:
     with np.errstate(invalid="ignore"):
         nan, infinite = (sum(int(np.count_nonzero(test(s))) for s in _strips(values)) for test in (np.isnan, np.isinf))
     return nan, infinite
+
+
+def are_finite(arrays: Iterable[NDArray]) -> bool:
+    """For many small C-contiguous arrays, where a pass over each would cost far more than joining them."""
+    by_dtype = defaultdict(list)
+    for array in arrays:
+        by_dtype[array.dtype].append(array)
+    return not any(any(count_non_finite(np.concatenate(same, axis=None))) for same in by_dtype.values())
 
 
 def _is_finite(numbers: NDArray) -> bool:

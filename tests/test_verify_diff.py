@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import jax
 import ml_dtypes
@@ -80,9 +81,11 @@ def test_verify_counts_by_tensor(tmp_path):
         ("*.safetensors", lambda path: flip_byte(path, -1), "checksum"),
         ("base/config.json", lambda path: flip_byte(path, -1), "config.json does not match"),
         ("manifest.ocdbt", lambda path: path.unlink(), "damaged|missing"),
-        ("d/*", lambda path: flip_byte(path, 40), "OCDBT index"),
+        ("d/*", lambda path: flip_byte(path, 40), "Orbax index .* 'd/"),
         ("_METADATA", lambda path: path.unlink(), "_METADATA"),
-        ("_METADATA", lambda path: path.write_text('{"tree_metadata": {}}'), "Orbax index .* does not agree"),
+        ("_METADATA", lambda path: path.write_text('{"tree_metadata": {}}'), "'_METADATA' is missing or not as"),
+        ("*.index.json", lambda path: path.write_text('{"weight_map": {}}'), "safetensors index .* does not agree"),
+        ("*.index.json", lambda path: path.with_name("model.safetensors").touch(), "holds both"),
         ("*.index.json", lambda path: path.write_text("{"), "index.json is not valid"),
     ],
 )
@@ -92,6 +95,22 @@ def test_verify_finds_damage_that_only_another_reader_would_meet(tmp_path, llama
     damage(next((tmp_path / "out/0/items").glob(pattern)))
     with pytest.raises(CorruptCheckpointError, match=message):
         tensorferry.verify(uri)
+
+
+def test_verify_refuses_an_orbax_index_with_the_right_names_from_another_save(tmp_path):
+    tensorferry.save(tmp_path / "a", {"x": np.zeros(4), "y": np.ones(4)})
+    tensorferry.save(tmp_path / "b", {"y": np.ones(4), "x": np.zeros(4)})
+    shutil.copytree(tmp_path / "b/d", tmp_path / "a/d", dirs_exist_ok=True)
+    shutil.copy(tmp_path / "b/manifest.ocdbt", tmp_path / "a")
+    with pytest.raises(CorruptCheckpointError, match=r"manifest\.ocdbt' is missing or not as written"):
+        tensorferry.verify(tmp_path / "a")
+
+
+def test_verify_accepts_a_safetensors_index_that_an_editor_saved_again(tmp_path):
+    tensorferry.save(tmp_path / "a", {"x": np.zeros(4)})
+    index = tmp_path / "a/model.safetensors.index.json"
+    index.write_text(index.read_text(), "utf-8-sig", newline="\r\n")
+    assert tensorferry.verify(tmp_path / "a")["ok"]
 
 
 def test_diff_names_every_difference(tmp_path):

@@ -1,13 +1,11 @@
 """Open what is at a path as a `Checkpoint`, from metadata alone."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorferry import documents
 from tensorferry.checkpoint import Checkpoint, tree_fault
 from tensorferry.errors import CorruptCheckpointError
-from tensorferry.readers import flax, formats, locate, native, orbax, safetensors, step_files
-from tensorferry.serializer import header
+from tensorferry.readers import flax, locate, native, orbax, safetensors, step_files
 from tensorferry.storage.paths import AnyPath, source_path
 from tensorferry.types import PathLike
 
@@ -38,14 +36,3 @@ def open_checkpoint(
 
 def beside_item(checkpoint: Checkpoint) -> step_files.Beside:
     return step_files.beside(source_path(checkpoint.uri)) if checkpoint.item else step_files.Beside()
-
-
-def views_for_other_readers(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
-    """A checkpoint that we wrote, as each index that it has for another library describes it."""
-    if checkpoint.format != "tensorferry":
-        return
-    folder = source_path(checkpoint.uri)
-    if has_orbax_index := formats.has_orbax_index(folder):
-        yield replace(orbax.read(folder), format="Orbax")
-    if not has_orbax_index or (folder / header.INDEX).exists():
-        yield replace(safetensors.read(folder), format="safetensors")

@@ -70,6 +70,7 @@ def read(folder: AnyPath) -> Checkpoint:
         provenance=described.provenance,
         side_files=SideFiles(folder, owned | dict.fromkeys(editable)),
         stamp=xxh3_128_hexdigest(sidecar),
+        indexes=described.indexes,
     )
 
 

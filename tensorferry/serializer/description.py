@@ -35,6 +35,11 @@ def files(checkpoint: Checkpoint, orbax_names: list[str] | None, written: Writte
     shardings: dict[Sharding, int] = {}
     records = list(_records(checkpoint, written.entries, shardings))
     has_shards = any(record.shard for record in records)
+    block_sums = manifest.pack_checksums(written.block_sums)
+    indexes = {} if orbax_names is None else orbax_index.encode(checkpoint, orbax_names, records, names, block_sums)
+    if not has_shards and (orbax_names is not None or len(names) > 1):
+        weight_map = {entry.name: names[entry.file] for entry in written.entries}
+        indexes[header.INDEX] = header.encode_index(weight_map, sum(f.size - f.header_size for f in written.files))
     described = msgspec.json.encode(
         manifest.Manifest(
             format="tensorferry",
@@ -45,19 +50,12 @@ def files(checkpoint: Checkpoint, orbax_names: list[str] | None, written: Writte
             side_files=list(side_files),
             shardings=list(shardings),
             leaves=records,
+            indexes={name: manifest.checksum(data) for name, data in indexes.items()},
         )
     )
     sums = [manifest.checksum(described), *written.header_sums, *map(manifest.checksum, side_files.values())]
-    found = side_files | {
-        manifest.CHECKSUMS: manifest.pack_checksums(sums + written.block_sums),
-        manifest.MANIFEST: described,
-    }
-    if orbax_names is not None:
-        found |= orbax_index.encode(checkpoint, orbax_names, records, names)
-    if not has_shards and (orbax_names is not None or len(names) > 1):
-        weight_map = {entry.name: names[entry.file] for entry in written.entries}
-        found[header.INDEX] = header.encode_index(weight_map, sum(f.size - f.header_size for f in written.files))
-    return found
+    own = {manifest.CHECKSUMS: manifest.pack_checksums(sums) + block_sums, manifest.MANIFEST: described}
+    return side_files | own | indexes
 
 
 def _records(checkpoint: Checkpoint, entries: list[Entry], shardings: dict[Sharding, int]) -> Iterator[Record]:

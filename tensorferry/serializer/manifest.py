@@ -79,6 +79,8 @@ class Manifest(Version):
     side_files: list[str]
     shardings: list[Sharding]
     leaves: list[Record]
+    indexes: dict[str, int] = {}
+    """The checksum of each file through which another library finds the data."""
 
 
 def block_shape(shape: Shape, itemsize: int, nbytes: int) -> Shape | None:

@@ -1,17 +1,16 @@
 """Encode a TensorStore OCDBT index whose values are inline bytes or ranges of other files.
 
 The format is specified in TensorStore's `tensorstore/kvstore/ocdbt/index.rst`. This writes one version, with no
-compression and no shared key prefixes.
+compression and no shared key prefixes. The same input gives the same bytes.
 """
 
-import secrets
 import struct
-import time
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import google_crc32c
 import numpy as np
+from xxhash import xxh3_128
 
 MANIFEST = "manifest.ocdbt"
 
@@ -20,6 +19,7 @@ Range: TypeAlias = tuple[int, int, int]
 
 _MANIFEST_MAGIC, _NODE_MAGIC = 0x0CDB3A2A, 0x0CDB20DE
 _NODE_KEYS = 4096  # a reader decodes a whole node to find one key
+_COMMIT_TIME_NS = 1  # it only orders versions
 # Orbax's own settings. They bind only a later writer.
 _MAX_INLINE_BYTES, _MAX_NODE_BYTES, _VERSION_ARITY_LOG2 = 1024, 100_000_000, 4
 
@@ -33,9 +33,8 @@ class _Node(NamedTuple):
     indirect_bytes: int
 
 
-def encode(values: dict[bytes, bytes | Range], file_names: list[str]) -> dict[str, bytes]:
-    """The files of the index, by relative path."""
-    tree_name = f"d/{secrets.token_hex(16)}"
+def encode(values: dict[bytes, bytes | Range], file_names: list[str], content: bytes) -> dict[str, bytes]:
+    """The files of the index, by relative path. `content` differs whenever the bytes in the ranges do."""
     tree = bytearray()
     keys = sorted(values)
     nodes, height = [], 0
@@ -44,6 +43,8 @@ def encode(values: dict[bytes, bytes | Range], file_names: list[str]) -> dict[st
         encoded, indirect_bytes = _leaf(some, [values[key] for key in some], file_names)
         nodes.append(_Node(some[0], len(tree), len(encoded), len(some), len(encoded), indirect_bytes))
         tree += encoded
+    (identity := xxh3_128(tree)).update(content)
+    tree_name = f"d/{identity.hexdigest()}"
     while len(nodes) > 1:
         height += 1
         children, nodes = nodes, []
@@ -58,8 +59,8 @@ def encode(values: dict[bytes, bytes | Range], file_names: list[str]) -> dict[st
     if not nodes:
         return {}
 
-    config = secrets.token_bytes(16) + _varints([0, _MAX_INLINE_BYTES, _MAX_NODE_BYTES, _VERSION_ARITY_LOG2, 0])
-    version = _varints([1, 1, height, 0, *nodes[0][1:]]) + struct.pack("<Q", time.time_ns())
+    config = identity.digest() + _varints([0, _MAX_INLINE_BYTES, _MAX_NODE_BYTES, _VERSION_ARITY_LOG2, 0])
+    version = _varints([1, 1, height, 0, *nodes[0][1:]]) + struct.pack("<Q", _COMMIT_TIME_NS)
     manifest = _framed(_MANIFEST_MAGIC, config, _file_table([tree_name]), version, _varints([0]))
     return {tree_name: bytes(tree), MANIFEST: manifest}
 

@@ -4,14 +4,14 @@ import binascii
 import json
 import math
 import time
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
 
 from tensorferry import boxes
 from tensorferry.boxes import Box, Shape
-from tensorferry.checkpoint import Array, Checkpoint, Key, NumberKey, Sharding, TreePath
+from tensorferry.checkpoint import Array, Checkpoint, Key, Leaf, NumberKey, Sharding, TreePath
 from tensorferry.dtypes import NAMES, DType
 from tensorferry.errors import MappingError
 from tensorferry.serializer import ocdbt
@@ -31,6 +31,9 @@ EMPTY_TYPES = {"none": "None", "dict": "Dict", "list": "List", "tuple": "Tuple"}
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _CHUNK_BYTES = 32 * MiB  # Orbax reads a whole chunk for each shard that touches it
 _MIN_CHUNK_BYTES = _CHUNK_BYTES // 64
+_SHARED_KEYS = 4096  # the keys of inner nodes repeat from leaf to leaf
+_SCALAR_KINDS = (TensorKind.SCALAR, TensorKind.NUMPY_SCALAR)
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
 
 
 class KeyMetadata(msgspec.Struct, gc=False):
@@ -48,6 +51,12 @@ class LeafMetadata(msgspec.Struct, gc=False):
     value_metadata: ValueMetadata
 
 
+_VALUES = {
+    name: ValueMetadata(name, skip_deserialize=name in EMPTY_TYPES.values())
+    for name in ("scalar", "np.ndarray", "jax.Array", "string", *EMPTY_TYPES.values())
+}
+
+
 def storage_names(paths: list[TreePath]) -> list[str]:
     """The name under which Orbax stores each leaf. It would keep only one of two leaves that share a name."""
     names = [".".join(map(str, path)) for path in paths]
@@ -63,59 +72,71 @@ def key_prefix(storage_name: str) -> str:
     return storage_name if not storage_name or storage_name[-1] == "/" else storage_name + "/"
 
 
-def encode(checkpoint: Checkpoint, names: list[str], records: list[Record], file_names: list[str]) -> dict[str, bytes]:
-    """One item's files, by relative path."""
-    tree: dict[str, LeafMetadata] = {}
-    store: dict[bytes, bytes | ocdbt.Range] = {}
-    shardings: dict[str, str] = {}
-    strings: dict[str, str] = {}
-    key_arrays = []
-    describe_array, describe_sharding, describe_key = cache(_zarr_array), cache(_sharding), cache(_key)
-    value_metadata = cache(ValueMetadata)
+def encode(
+    checkpoint: Checkpoint, names: list[str], records: list[Record], file_names: list[str], content: bytes
+) -> dict[str, bytes]:
+    """One item's files, by relative path. They are built one by one, since each needs a record for every leaf."""
+    files = ocdbt.encode(_store(checkpoint, names, records), file_names, content)
+    return files | {TREE_METADATA: _tree_metadata(checkpoint)} | _leaf_documents(checkpoint, names)
 
-    for (path, leaf), name, record in zip(checkpoint.leaves.items(), names, records, strict=True):
+
+def _store(checkpoint: Checkpoint, names: list[str], records: list[Record]) -> dict[bytes, bytes | ocdbt.Range]:
+    store: dict[bytes, bytes | ocdbt.Range] = {}
+    describe = cache(_zarr_array)
+    for leaf, name, record in zip(checkpoint.leaves.values(), names, records, strict=True):
         if isinstance(leaf, Array):
-            tensor = leaf.tensor
-            prefix = key_prefix(name).encode()
-            zarray, chunk_keys, chunk_bytes = describe_array(tensor.dtype, tensor.shape, record.shard or tensor.shape)
+            tensor, prefix = leaf.tensor, key_prefix(name).encode()
+            zarray, chunk_keys, chunk_bytes = describe(tensor.dtype, tensor.shape, record.shard or tensor.shape)
             store[prefix + b".zarray"] = zarray
             places = [(record.file, record.offset), *(record.other_shards or ())]
             for chunk_key, shard, offset in chunk_keys:
                 store[prefix + chunk_key] = (places[shard][0], places[shard][1] + offset, chunk_bytes)
-            if leaf.kind in (TensorKind.SCALAR, TensorKind.NUMPY_SCALAR):
-                value = value_metadata("scalar")
-            elif leaf.sharding is None:  # Orbax cannot restore a jax.Array with no sharding unless it has a target
-                value = value_metadata("np.ndarray")
-            else:
-                value = value_metadata("jax.Array")
-                encoded_name = binascii.b2a_base64(name.encode(), newline=False).translate(_URL_SAFE).decode()
-                shardings[encoded_name] = describe_sharding(leaf.sharding)
-            if leaf.key_impl:
-                key_arrays.append(_key_array(name, tensor.shape, leaf.key_impl))
-        elif leaf.kind == "string":
-            value = value_metadata("string")
-            strings[name] = leaf.text
-        else:
-            value = value_metadata(EMPTY_TYPES[leaf.kind], True)
-        tree[repr(tuple(map(str, path)))] = LeafMetadata(list(map(describe_key, path)), value)
+    return store
 
+
+def _tree_metadata(checkpoint: Checkpoint) -> bytes:
+    describe_key = lru_cache(_SHARED_KEYS)(_key)
+    tree = {
+        repr(tuple(map(str, path))): LeafMetadata(list(map(describe_key, path)), _VALUES[_value_type(leaf)])
+        for path, leaf in checkpoint.leaves.items()
+    }
+    document = {
+        "tree_metadata": tree,
+        "use_ocdbt": True,
+        "use_zarr3": False,
+        "store_array_data_equal_to_fill_value": True,
+        "custom_metadata": checkpoint.metadata or None,
+    }
+    return msgspec.json.encode(document)
+
+
+def _value_type(leaf: Leaf) -> str:
+    if not isinstance(leaf, Array):
+        return EMPTY_TYPES.get(leaf.kind, "string")
+    if leaf.kind in _SCALAR_KINDS:
+        return "scalar"
+    return "np.ndarray" if leaf.sharding is None else "jax.Array"  # Orbax needs a target for one with no sharding
+
+
+def _leaf_documents(checkpoint: Checkpoint, names: list[str]) -> dict[str, bytes]:
+    shardings: dict[str, str] = {}
+    strings: dict[str, str] = {}
+    key_arrays, describe = [], cache(_sharding)
+    for leaf, name in zip(checkpoint.leaves.values(), names, strict=True):
+        if isinstance(leaf, Array):
+            if leaf.sharding is not None and leaf.kind not in _SCALAR_KINDS:
+                encoded_name = binascii.b2a_base64(name.encode(), newline=False).translate(_URL_SAFE).decode()
+                shardings[encoded_name] = describe(leaf.sharding)
+            if leaf.key_impl:
+                key_arrays.append(_key_array(name, leaf.tensor.shape, leaf.key_impl))
+        elif leaf.kind == "string":
+            strings[name] = leaf.text
     documents = {
-        TREE_METADATA: {
-            "tree_metadata": tree,
-            "use_ocdbt": True,
-            "use_zarr3": False,
-            "store_array_data_equal_to_fill_value": True,
-            "custom_metadata": checkpoint.metadata or None,
-        },
         SHARDINGS: shardings,
         STRINGS: strings,
         f"{ARRAY_METADATA}/process_0": key_arrays and {"array_metadatas": key_arrays},
     }
-    files = {name: msgspec.json.encode(document) for name, document in documents.items() if document}
-    return files | ocdbt.encode(store, file_names)
-
-
-_URL_SAFE = bytes.maketrans(b"+/", b"-_")
+    return {name: msgspec.json.encode(document) for name, document in documents.items() if document}
 
 
 def step_metadata(item: str | None, metadata: dict[str, Any], earlier: dict[str, Any] | None = None) -> bytes:

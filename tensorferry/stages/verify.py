@@ -14,14 +14,15 @@ from tensorferry.boxes import Box
 from tensorferry.checkpoint import Checkpoint, name_of
 from tensorferry.copying import contiguous
 from tensorferry.dtypes import NDArray
-from tensorferry.errors import CorruptCheckpointError, listing, storage_errors
+from tensorferry.errors import storage_errors
 from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.parallel import Job, Runner
-from tensorferry.readers import open_checkpoint, views_for_other_readers
+from tensorferry.readers import indexes, open_checkpoint
 from tensorferry.report import record
 from tensorferry.stages import requests
 from tensorferry.stages.budget import SMALL_BYTES, counter, small_batches
 from tensorferry.stages.requests import VerifyRequest
+from tensorferry.storage.paths import source_path
 from tensorferry.tensor import Stored, read_many
 from tensorferry.types import PathLike, Progress, Result
 
@@ -49,14 +50,16 @@ def run(request: VerifyRequest, progress: Progress | None = None) -> Result:
     started, budget_bytes = time.monotonic(), memory_budget(request.memory)
     with storage_errors(), gc_paused():
         checkpoint = open_checkpoint(request.source, step=request.step, item=request.item)
-        record.subject(checkpoint.select(requests.patterns_of(request.select)))
+        record.subject(selected := checkpoint.select(requests.patterns_of(request.select)))
         record.phase("Read and check")
         for name in checkpoint.side_files:
             checkpoint.side_files[name]
-        read = _read(checkpoint.select(requests.patterns_of(request.select)), budget_bytes, progress)
+        read = _read(selected, budget_bytes, progress)
         names = set(map(name_of, checkpoint.arrays()))
         checkpoint = replace(checkpoint, leaves={})  # an index of the same tensors takes as much memory again
-        _check_indexes(checkpoint, names)
+        del selected
+        if checkpoint.format == "tensorferry":
+            indexes.check(source_path(checkpoint.uri), checkpoint.indexes, names)
     record.note(non_finite=read["non_finite"])
     return {
         "ok": request.allow_non_finite or not read["non_finite"],
@@ -88,21 +91,11 @@ def _read(checkpoint: Checkpoint, budget_bytes: int, progress: Progress | None) 
     return {"tensors": len(paths), "bytes": total_bytes, "non_finite": dict(sorted(non_finite.items()))}
 
 
-def _check_indexes(checkpoint: Checkpoint, names: set[str]) -> None:
-    """Those through which Orbax and safetensors readers find the data that we wrote."""
-    for view in views_for_other_readers(checkpoint):
-        if unshared := names ^ set(map(name_of, view.arrays())):
-            raise CorruptCheckpointError(
-                f"The {view.format} index of {checkpoint.uri} does not agree with its data about "
-                f"{listing(sorted(unshared))}. Convert the checkpoint to write a new index."
-            )
-        del view
-
-
 def _jobs(tensors: list[Stored], look: Callable[[Stored, NDArray], None]) -> Iterator[Job]:
     def read_small(batch: list[Stored]) -> None:
-        for tensor, values in zip(batch, read_many(batch), strict=True):
-            look(tensor, values)
+        if not numerics.are_finite(arrays := read_many(batch)):
+            for tensor, values in zip(batch, arrays, strict=True):
+                look(tensor, values)
 
     def read_chunk(tensor: Stored, chunk: Box) -> None:
         for _, values in tensor.stream(chunk):
@@ -112,4 +105,4 @@ def _jobs(tensors: list[Stored], look: Callable[[Stored, NDArray], None]) -> Ite
         if tensor.nbytes >= SMALL_BYTES:
             work_bytes = 2 * math.prod(tensor.slab) * tensor.dtype.itemsize
             yield from (Job(partial(read_chunk, tensor, c), work_bytes, tensor.bytes_in(c)) for c in tensor.chunks())
-    yield from (Job(partial(read_small, batch), 2 * nbytes, nbytes) for batch, nbytes in small_batches(tensors))
+    yield from (Job(partial(read_small, batch), 3 * nbytes, nbytes) for batch, nbytes in small_batches(tensors))
