@@ -71,7 +71,8 @@ def stock_client(endpoint):
 
 def new_bucket(endpoint):
     bucket = stock_client(endpoint).bucket(f"test-{secrets.token_hex(6)}")
-    bucket.soft_delete_policy.retention_duration_seconds = 0  # the emulator would keep the bytes
+    if not _CHOSEN:  # our emulator would keep deleted bytes, and Google's testbench refuses the setting
+        bucket.soft_delete_policy.retention_duration_seconds = 0
     bucket.create()
     return bucket
 
@@ -111,7 +112,7 @@ def gcs(request):
         folder = Folder(new_bucket(side_door.url), "")
         yield folder
         for blob in folder.blobs().values():
-            if blob.size > 100_000:  # the emulator holds it in memory
+            if (blob.size or 0) > 100_000:  # the emulator holds it in memory
                 folder.bucket.delete_blobs([blob], on_error=lambda _: None)
 
 

@@ -131,7 +131,10 @@ class Service:
         if opened.status != 200:
             return opened
         session = urlsplit(opened.headers["Location"])
-        return self._send("PUT", f"{session.path}?{session.query}", content, host)
+        stored = self._send("PUT", f"{session.path}?{session.query}", content, host)
+        if stored.status == 412 and b"crc32c" in stored.body:  # Google's testbench answers so, and the service with 400
+            stored.status = 400
+        return stored
 
     def _compose(self, request):
         document = json.loads(request.body)
@@ -150,7 +153,12 @@ class Service:
             return Reply.error(404, "No such object.")
         if (calls := int(request.query.get("rewriteToken", 0)) + 1) < self.rewrite_calls:
             return Reply.of({"done": False, "rewriteToken": str(calls), "totalBytesRewritten": 0, "objectSize": 1})
-        return self._forward(request)
+        query = {name: value for name, value in request.query.items() if name != "rewriteToken"}
+        while True:  # an emulator may have tokens of its own
+            reply = self._send(request.method, f"{request.path}?{urlencode(query)}", request.body, request.headers)
+            if reply.status != 200 or (found := json.loads(reply.body))["done"]:
+                return reply
+            query["rewriteToken"] = found["rewriteToken"]
 
     def _xml_multipart(self, request):
         """Only the stock client's `transfer_manager` uses this, as a peer in the benchmark."""

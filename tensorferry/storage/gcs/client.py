@@ -246,7 +246,8 @@ def _object(blob: Any) -> Object:
     crc = int.from_bytes(base64.b64decode(blob.crc32c or ""))
     write_id = (blob.metadata or {}).get(_WRITE_ID)
     is_gzipped, created_at = blob.content_encoding == "gzip", blob.time_created.timestamp()
-    return Object(blob.name, blob.generation, blob.size, crc, write_id, is_gzipped, created_at)
+    size = blob.size or 0  # Google's testbench gives an empty object no size
+    return Object(blob.name, blob.generation, size, crc, write_id, is_gzipped, created_at)
 
 
 def _checked(blob: Any, size: int, crc: int) -> Object:
