@@ -113,6 +113,7 @@ def narrow(x):
         ({"constraints": "batch < 4"}, "must be written like"),
         ({"constraints": ["batch >= 9", "batch <= 4"]}, "batch"),
         ({"examples": [X[:, :3]]}, r"Example 1 .* it is \['float32\[6, 3\]'\]"),
+        ({"examples": [X], "constraints": "batch <= 4"}, "Example 1 .*'batch': 6.* breaks 'batch <= 4'"),
         ({"examples": []}, "one or more calls"),
         ({"format": "onnx"}, "stablehlo or saved_model"),
         ({"version": 1}, "needs format='saved_model'"),

@@ -187,6 +187,17 @@ def test_what_a_saved_model_cannot_hold(tmp_path, export, tf):
     assert os.listdir(tmp_path) == ["run"]
 
 
+def test_the_result_gives_the_input_names_that_tensorflow_serves(export, tf):
+    def total(tree, inputs):
+        return sum(inputs.values())
+
+    result = export(function=total, inputs=[dict.fromkeys(["1st", "_x", "class", "self", "IDs"], "f32[batch]")])
+    served = tf.saved_model.load(result["uri"]).signatures["serving_default"].structured_input_signature[1]
+    assert set(served) == set(result["inputs"]) == {"arg_1st", "arg__x", "arg_class", "arg_self", "IDs"}
+    with pytest.raises(RequestError, match="both be named 'a'"):
+        export(function=total, inputs=[dict.fromkeys("aA", "f32[batch]")])
+
+
 def test_versions(tmp_path, export, tf):
     def version(**options):
         result = export(**options)

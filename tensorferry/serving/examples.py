@@ -55,14 +55,28 @@ def _checked(example: Any, number: int, chain: Chain) -> tuple[Any, ...]:
         except (ValueError, TypeError, TensorferryError) as error:
             problems.append(str(error))
             continue
-        if signature.fits(call, chain.inputs):
+        if not signature.fits(call, chain.inputs):
+            problems.append(f"it is {signature.describe(list(call))}")
+        elif broken := _broken_rule(call, chain):
+            problems.append(broken)
+        else:
             return call
-        problems.append(f"it is {signature.describe(list(call))}")
     wanted = signature.describe(list(chain.inputs))
     raise RequestError(
         f"Example {number} of {chain.definition.name} does not fit the inputs {wanted}: "
         f"{' or '.join(problems) or 'it must be a list with a value for each'}"
     )
+
+
+def _broken_rule(call: tuple[Any, ...], chain: Chain) -> str | None:
+    """A rule on sizes that the call breaks, among those whose sizes are dimensions themselves."""
+    pairs = zip(jax.tree.leaves(chain.inputs), jax.tree.leaves(call), strict=True)
+    found = {str(size): n for array, values in pairs for size, n in zip(array.shape, values.shape, strict=True)}
+    sizes = {name: size for name, size in found.items() if signature.NAME.fullmatch(name)}
+    for rule in (*(f"{text} == {size}" for text, size in found.items()), *chain.definition.constraints):
+        if set(signature.NAME.findall(rule)) <= sizes.keys() and not _evaluate(rule, sizes):
+            return f"its sizes are {sizes}, which breaks {rule!r}"
+    return None
 
 
 def _array(value: Any, array: jax.ShapeDtypeStruct) -> NDArray:

@@ -1,8 +1,9 @@
 """A signature as a SavedModel holds it: TensorFlow's links as they are, and JAX's through jax2tf."""
 
 import importlib
+import keyword
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -40,11 +41,14 @@ class Program:
     def named_inputs(self, inputs: Sequence[Any]) -> dict[str, Any]:
         """An input is named after its key if it is in a dict, and otherwise after the first function's parameter."""
         parameters = dict(enumerate(self.chain.segments[0].parameters))
-        return _flat(
+        pairs = [
             (path if isinstance(value, dict) else (parameters.get(position, f"input_{position}"), *path), leaf)
             for position, value in enumerate(inputs)
             for path, leaf in with_paths(jax.tree.map(lambda leaf: leaf, value))  # in JAX's order
-        )
+        ]
+        named = _flat(pairs, _parameter_name)
+        _flat(pairs, lambda name: _parameter_name(name).lower())  # as TensorFlow names its placeholders
+        return named
 
     def concrete(self, variables: list[Any]) -> Any:
         def serve(*tensors: Any) -> dict[str, Any]:
@@ -114,11 +118,16 @@ def named_outputs(outputs: Any) -> dict[str, Any]:
     return _flat((path if path and isinstance(path[0], str) else ("output", *path), leaf) for path, leaf in pairs)
 
 
-def _flat(pairs: Iterator[tuple[TreePath, Any]]) -> dict[str, Any]:
+def _parameter_name(name: str) -> str:
+    """TensorFlow makes a Python parameter of each input, and renames or refuses what cannot be one."""
+    return name if name[:1].isalpha() and name != "self" and not keyword.iskeyword(name) else f"arg_{name}"
+
+
+def _flat(pairs: Iterable[tuple[TreePath, Any]], adjust: Callable[[str], str] = str) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for path, leaf in pairs:
         if hasattr(leaf, "shape"):
-            name = re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
+            name = adjust(re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII))
             if name in named:
                 raise RequestError(f"Two tensors of a signature would both be named {name!r}. Rename one of them.")
             named[name] = leaf
