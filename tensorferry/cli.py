@@ -36,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command, as_json = options.pop("command"), options.pop("json")
     process.unwind_on_sigterm()
     process.single_threaded_blas()
+    process.quick_exit()
     status = 0
     try:
         result = command.run(**options)

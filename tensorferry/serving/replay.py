@@ -15,7 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorferry import process
 from tensorferry.errors import RequestError, StageError, StorageError, TensorferryError
+from tensorferry.machine import gc_paused
 from tensorferry.storage import identity
 
 _LOG_CHARACTERS = 1500
@@ -74,6 +76,7 @@ def _saved_model(folder: str, _: str) -> Callable[[str, Any], Any]:
     return call
 
 
+@gc_paused()
 def _main(answer: str) -> None:
     format, folder, calls, platform, caller = pickle.load(sys.stdin.buffer)
     outputs: list[Any] | TensorferryError
@@ -89,4 +92,5 @@ def _main(answer: str) -> None:
 
 
 if __name__ == "__main__":
+    process.quick_exit()
     _main(*sys.argv[1:])

@@ -15,7 +15,7 @@ import tensorferry
 from tensorferry.dtypes import parse_floating_dtype
 from tensorferry.errors import RequestError, UsageError, storage_errors
 from tensorferry.layouts.translation import Translation
-from tensorferry.machine import memory_budget
+from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.readers import open_checkpoint
 from tensorferry.report import record
 from tensorferry.serving import bundle, chain, description, placement, saved_model, signature, stablehlo, tf_writer
@@ -84,6 +84,7 @@ def run(request: ExportRequest, progress: Progress | None = None) -> Result:
     return _export(request, {name: getattr(request, name) for name in FIELDS}, request.signatures, progress)
 
 
+@gc_paused()
 def _export(request: ExportRequest, default: Mapping[str, Any], signatures: Any, progress: Progress | None) -> Result:
     started = time.monotonic()
     record.phase("Read metadata and plan")
