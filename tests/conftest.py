@@ -28,6 +28,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def airflow_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AIRFLOW_HOME", str(tmp_path_factory.mktemp("airflow")))
+        yield
+
+
+@pytest.fixture
+def operators():
+    from tensorferry import operators
+
+    return operators
+
+
 @pytest.fixture(scope="session")
 def fixtures():
     """Checkpoints written by real Orbax, MaxText, Tunix and transformers. They are kept outside the repository."""

@@ -1,9 +1,9 @@
 """Run a script in several real processes under jax.distributed."""
 
-import socket
 import subprocess
 import textwrap
 
+from tests.processes import free_port
 from tests.support import python_command
 
 _START = """
@@ -27,12 +27,6 @@ def error_of(call):
         return f"{type(error).__name__}: {error}"
     raise AssertionError("nothing was raised")
 """
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def run_all(commands, statuses=None):

@@ -15,20 +15,6 @@ from tests.processes import is_gone, wait_until
 from tests.support import ROOT, python_command, read_safetensors, run_python
 
 
-@pytest.fixture(scope="module", autouse=True)
-def airflow_home(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AIRFLOW_HOME", str(tmp_path_factory.mktemp("airflow")))
-        yield
-
-
-@pytest.fixture
-def operators():
-    from tensorferry import operators
-
-    return operators
-
-
 @pytest.fixture
 def log(monkeypatch):
     """The lines that the hook sends to the task log."""

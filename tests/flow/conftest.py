@@ -8,20 +8,6 @@ import tensorferry
 from tests.gcs.fixtures import accounts, emulator_url, gcs, proxy  # noqa: F401
 
 
-@pytest.fixture(scope="package", autouse=True)
-def airflow_home(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AIRFLOW_HOME", str(tmp_path_factory.mktemp("airflow")))
-        yield
-
-
-@pytest.fixture
-def operators():
-    from tensorferry import operators
-
-    return operators
-
-
 class Disk:
     """The part of `tests.gcs.fixtures.Folder` that these tests use, for a local folder."""
 

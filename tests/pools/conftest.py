@@ -8,13 +8,6 @@ from tests.pools.harness import Harness, LocalMachine
 from tests.pools.sshd import SSHHosts
 
 
-@pytest.fixture(scope="package", autouse=True)
-def airflow_home(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AIRFLOW_HOME", str(tmp_path_factory.mktemp("airflow")))
-        yield
-
-
 @pytest.fixture(scope="package")
 def local_servers():
     return LocalMachine()
