@@ -1,4 +1,4 @@
-"""Save and load over 8 CPU devices, beside default Orbax."""
+"""Save and load over 8 CPU devices, beside default Orbax and a bare write with fsync."""
 
 import argparse
 import shutil
@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tensorferry
-from benchmarks.serializer import ORBAX, OURS, load, random_tree, save
+from benchmarks.serializer import BARE, ORBAX, OURS, load, random_tree, save
 from benchmarks.timing import describe_machine, interleave, report, settle, verdicts
 
 SPECS = {"rows": ("x",), "columns": (None, "x")}
@@ -24,7 +24,8 @@ def load_like(name: str, path: Path, like: dict[str, jax.ShapeDtypeStruct]) -> d
 
 def measure(folder: Path, rounds: int) -> list[tuple]:
     shardings = {way: NamedSharding(Mesh(np.array(jax.devices()), "x"), PartitionSpec(*SPECS[way])) for way in SPECS}
-    values, paths, goals = random_tree(96, SHAPE), {name: folder / name for name in (OURS, ORBAX)}, []
+    values, paths, goals = random_tree(96, SHAPE), {name: folder / name for name in (OURS, ORBAX, BARE)}, []
+    buffers = [np.asarray(array).view(np.uint8) for array in values.values()]
 
     def compare(title: str, seconds: dict[str, list[float]]) -> None:
         medians = report(title, seconds)
@@ -32,12 +33,12 @@ def measure(folder: Path, rounds: int) -> list[tuple]:
 
     for saved_way in SPECS:
         tree = jax.block_until_ready(jax.device_put(values, shardings[saved_way]))
-        savers = {name: partial(save, name, path, tree, []) for name, path in paths.items()}
+        savers = {name: partial(save, name, path, tree, buffers) for name, path in paths.items()}
         saves = interleave(savers, rounds, lambda name: shutil.rmtree(paths[name], ignore_errors=True), settle)
         compare(f"Save 1 GB sharded by {saved_way}", saves)
         for way, sharding in shardings.items():
             like = {key: jax.ShapeDtypeStruct(SHAPE, array.dtype, sharding=sharding) for key, array in tree.items()}
-            loaders = {name: partial(load_like, name, path, like) for name, path in paths.items()}
+            loaders = {name: partial(load_like, name, paths[name], like) for name in (OURS, ORBAX)}
             if any(np.asarray(a).tobytes() != np.asarray(values[key]).tobytes() for key, a in loaders[OURS]().items()):
                 raise AssertionError("Tensorferry did not load what it saved.")
             compare(f"Load {saved_way} onto {way}", interleave(loaders, rounds, settle=settle))
