@@ -4,6 +4,7 @@ Every tree goes through Python on the disk, and one tree through all the rest. `
 """
 
 import argparse
+import json
 import os
 import shutil
 import statistics
@@ -15,6 +16,7 @@ from typing import NamedTuple
 
 from benchmarks.chart import draw
 from benchmarks.timing import describe_machine, run
+from tensorferry.limits import MAX_PROGRAM_ARGUMENTS
 from tensorferry.units import format_size
 
 SHAPES = ("mixed dtypes", "one tensor", "tiny tensors", "prime sizes", "deep nesting", "many experts", "column shards")
@@ -42,7 +44,7 @@ class Cell(NamedTuple):
 
 def measure(
     root: str, remove: Callable[[str], None], shape: str, scale: int, wanted: dict[str, tuple[str, ...]], rounds: int
-) -> Iterator[tuple[str, str, Cell]]:
+) -> Iterator[tuple[str, str, Cell | str]]:
     def once(interface: str, verb: str, other: str = "other") -> tuple[float, int]:
         usage = run("benchmarks.cell", interface, verb, f"{root}/source", f"{root}/{other}", shape, scale)
         remove("other")
@@ -51,7 +53,11 @@ def measure(
     once("Python", "save", "source")
     if "diff" in wanted:
         once("Python", "convert", "copy")
+    tensor_count = len(json.loads(run("tensorferry", "inspect", f"{root}/source", "--json")["output"])["tensors"])
     for verb, interfaces in wanted.items():
+        if verb == "export" and tensor_count >= MAX_PROGRAM_ARGUMENTS:
+            yield from ((verb, each, "refused | | |") for each in interfaces)
+            continue
         other = "copy" if verb == "diff" else "other"
         runs = [{each: once(each, verb, other) for each in ("bare", *interfaces)} for _ in range(rounds)]
         seconds = {each: statistics.median(found[each][0] for found in runs) for each in runs[0]}
@@ -103,7 +109,7 @@ def main() -> None:
                     print(
                         f"| {store}", shape, verb, interface, *(c for *_, c in cells), sep=" | ", end=" |\n", flush=True
                     )
-                    if (store, interface) == ("disk", "Python") and verb != "inspect":
+                    if (store, interface) == ("disk", "Python") and verb != "inspect" and isinstance(largest, Cell):
                         ratios.setdefault(shape, {})[verb] = largest.seconds / largest.floor_seconds
     if arguments.chart and ratios:
         arguments.chart.write_text(draw(ratios))

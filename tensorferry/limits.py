@@ -11,6 +11,7 @@ MAX_ELEMENTS = 2**44  # the stacked experts of a model with a trillion parameter
 MAX_CHUNKS = 1_000_000  # Orbax writes one for each device, or for each few megabytes
 MAX_PADDED_ELEMENTS = 2**28  # in a chunk that is larger than its tensor, which Orbax does not write
 MAX_DEVICES = 2**17  # in the mesh of an export; the largest pod has about 2**13
+MAX_PROGRAM_ARGUMENTS = 2**16  # jax.export stores their positions in 16 bits
 MAX_VOCABULARY = 2**24  # the largest in use are about 2**18
 
 

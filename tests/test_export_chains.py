@@ -131,6 +131,14 @@ def test_a_mismatch_is_reported_before_anything_is_written(tmp_path, export, opt
     assert os.listdir(tmp_path) == ["run"]
 
 
+def test_more_arguments_than_jax_can_store_are_refused_before_tracing(tmp_path):
+    tensorferry.save(tmp_path / "run", {"w": W, "unused": [W[0]] * (2**16 - 1)})
+    with pytest.raises(RequestError, match=r"65,537 arguments.* at most 65,536"):
+        tensorferry.export(tmp_path / "run", tmp_path / "out", function=pytest.fail, inputs="f32[batch, 8]")
+    result = tensorferry.export(tmp_path / "run", tmp_path / "out", function=linear, inputs="f32[batch, 8]", select="w")
+    assert result["tensors"] == 1
+
+
 def test_a_program_that_differs_from_its_function_is_not_published(tmp_path, export):
     def drifting(tree, x):
         return linear(tree, x) + 0.25 * jax.export.is_symbolic_dim(x.shape[0])

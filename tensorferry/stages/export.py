@@ -12,9 +12,11 @@ import msgspec
 from xxhash import xxh3_128
 
 import tensorferry
+from tensorferry.checkpoint import Checkpoint
 from tensorferry.dtypes import parse_floating_dtype
 from tensorferry.errors import RequestError, UsageError, storage_errors
 from tensorferry.layouts.translation import Translation
+from tensorferry.limits import MAX_PROGRAM_ARGUMENTS
 from tensorferry.machine import gc_paused, memory_budget
 from tensorferry.readers import open_checkpoint
 from tensorferry.report import record
@@ -23,7 +25,7 @@ from tensorferry.serving.chain import Chain, Definition
 from tensorferry.serving.description import Description, Interface
 from tensorferry.serving.extra import tensorflow
 from tensorferry.serving.validation import Subject, Validation
-from tensorferry.serving.weights import Weights
+from tensorferry.serving.weights import Weights, arrays_of
 from tensorferry.stages import requests, versions
 from tensorferry.stages.requests import ExportRequest
 from tensorferry.stages.signatures import FIELDS, definitions
@@ -102,6 +104,8 @@ def _export(request: ExportRequest, default: Mapping[str, Any], signatures: Any,
         source = open_checkpoint(request.source, step=request.step, item=request.item).select(request.patterns)
         axes = placement.parse_mesh(request.mesh, source)
         _require_suits(format, request, wanted, axes)
+        if format == "stablehlo":
+            _require_few_arguments(source, wanted)
         weights = Weights(source, dtype, axes, request.shardings)
         record.phase("Trace and lower")
         chains = [chain.prepare(definition, weights) for definition in wanted]
@@ -130,6 +134,15 @@ def _require_suits(format: str, request: ExportRequest, wanted: list[Definition]
         raise RequestError(
             f"{names[0]} is a TensorFlow processor, which StableHLO cannot hold. "
             "Export a SavedModel, with format='saved_model'."
+        )
+
+
+def _require_few_arguments(source: Checkpoint, wanted: list[Definition]) -> None:
+    count = len(arrays_of(source)) + max(len(jax.tree.leaves(each.inputs)) for each in wanted)
+    if count > MAX_PROGRAM_ARGUMENTS:
+        raise RequestError(
+            f"The tensors of {source.uri} and the inputs are {count:,} arguments, and JAX can store a program with at "
+            f"most {MAX_PROGRAM_ARGUMENTS:,}. Select the tensors that the function uses, or stack layers and experts."
         )
 
 
