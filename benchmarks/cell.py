@@ -13,6 +13,7 @@ from pathlib import Path
 import tensorferry
 
 MODEL, INPUT = "benchmarks.odd_trees:model", "float32[batch]"
+TINY_TENSORS = 20_000
 _PIECE_BYTES = 4 << 20
 
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from benchmarks.cell import TINY_TENSORS
+
 _POOL = np.random.default_rng(0).random(1_000_003, np.float32)
 _DTYPES = ("float32", "bfloat16", "int8", "float16", "bool", "int32", "float8_e4m3fn", "uint16")
 
@@ -28,7 +30,7 @@ def _columns(count: int) -> list[jax.Array]:
 
 _TREES = {
     "one tensor": lambda n: {"w": _array((20_000 * n, 5_000), "float32")},
-    "tiny tensors": lambda n: {f"t{i}": _array((16, 16)) for i in range(20_000 * n)},
+    "tiny tensors": lambda n: {f"t{i}": _array((16, 16)) for i in range(TINY_TENSORS * n)},
     "prime sizes": lambda n: [_array(shape) for shape in [(1009, 4999), (3, 1_666_693), (101, 211, 233)] * 3 * n],
     "deep nesting": lambda n: _nested(99, 20 * n),
     "many experts": lambda n: {

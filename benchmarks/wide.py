@@ -4,7 +4,6 @@ Every tree goes through Python on the disk, and one tree through all the rest. `
 """
 
 import argparse
-import json
 import os
 import shutil
 import statistics
@@ -14,6 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.cell import TINY_TENSORS
 from benchmarks.chart import draw
 from benchmarks.timing import describe_machine, run
 from tensorferry.limits import MAX_PROGRAM_ARGUMENTS
@@ -53,9 +53,8 @@ def measure(
     once("Python", "save", "source")
     if "diff" in wanted:
         once("Python", "convert", "copy")
-    tensor_count = len(json.loads(run("tensorferry", "inspect", f"{root}/source", "--json")["output"])["tensors"])
     for verb, interfaces in wanted.items():
-        if verb == "export" and tensor_count >= MAX_PROGRAM_ARGUMENTS:
+        if (verb, shape) == ("export", "tiny tensors") and TINY_TENSORS * scale >= MAX_PROGRAM_ARGUMENTS:
             yield from ((verb, each, "refused | | |") for each in interfaces)
             continue
         other = "copy" if verb == "diff" else "other"

@@ -38,6 +38,8 @@ def main():
     # after each change, and an MD5 of each object.
     storage.Storage._write_config_to_file = lambda self: None
     objects._md5 = lambda content: "1B2M2Y8AsgTpgAmY7PhCfg=="
+    # It ignores a new bucket's own policy, and would keep every deleted byte in memory.
+    storage.Storage._bucket_soft_delete_retention_seconds = lambda self, bucket: 0
     for _, methods in server.HANDLERS:
         if methods.get("POST") is objects.compose:
             methods["POST"] = partial(_compose_in_one_pass, objects.compose)

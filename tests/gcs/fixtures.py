@@ -71,8 +71,6 @@ def stock_client(endpoint):
 
 def new_bucket(endpoint):
     bucket = stock_client(endpoint).bucket(f"test-{secrets.token_hex(6)}")
-    if not _CHOSEN:  # our emulator would keep deleted bytes, and Google's testbench refuses the setting
-        bucket.soft_delete_policy.retention_duration_seconds = 0
     bucket.create()
     return bucket
 
