@@ -102,6 +102,14 @@ def allocate_small(specs: Sequence[tuple[Shape, DType, int]]) -> list[NDArray]:
     return [np.ndarray(shape, dtype, slab, offset) for (shape, dtype, _), offset in zip(specs, offsets, strict=True)]
 
 
+def reuse_freed_memory(size: int) -> None:
+    """Let each thread keep `size` freed bytes, so that the kernel need not clear new pages for every job.
+
+    glibc keeps twice the largest mapped block that has been freed (see mallopt(3)). This one is never touched.
+    """
+    np.empty(size // 2, np.uint8)
+
+
 @contextmanager
 def gc_paused() -> Iterator[None]:
     """Hold off the cycle collector, which would walk every per-tensor object many times and find nothing."""

@@ -16,7 +16,7 @@ from tensorferry.checkpoint import Array, Checkpoint, Leaf, name_of
 from tensorferry.copying import contiguous
 from tensorferry.dtypes import NAMES, NDArray
 from tensorferry.errors import RequestError, UsageError, storage_errors
-from tensorferry.machine import gc_paused, memory_budget
+from tensorferry.machine import gc_paused, memory_budget, reuse_freed_memory
 from tensorferry.numerics import Gap
 from tensorferry.parallel import Job, Runner
 from tensorferry.readers import open_checkpoint
@@ -26,7 +26,7 @@ from tensorferry.serializer.executor import execute
 from tensorferry.stages import requests
 from tensorferry.stages.budget import SMALL_BYTES, scratch_for_reading, small_batches, working_budget
 from tensorferry.stages.requests import DiffRequest
-from tensorferry.tensor import Derived, Tensor, read_many
+from tensorferry.tensor import IO_BYTES, Derived, Tensor, read_many
 from tensorferry.types import PathLike, Progress, Result
 
 
@@ -82,6 +82,7 @@ def run(request: DiffRequest, progress: Progress | None = None) -> Result:
         plan = grouping.plan(numbered, budget_bytes=budget_bytes, max_file_bytes=grouping.ONE_FILE_BYTES)
         record.subject(sides[0])
         record.phase("Read and compare")
+        reuse_freed_memory(3 * IO_BYTES)  # a piece of each side, and their comparison
         execute(plan, lambda write, arrays: None, scratch_for_reading(request.scratch, plan.scratch_bytes), progress)
 
     largest, no_gap = 0.0, Gap()
