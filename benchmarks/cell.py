@@ -1,5 +1,6 @@
 """Time one verb through one interface, or its bare I/O, and print the seconds. `benchmarks.wide` runs this."""
 
+import gc
 import importlib
 import json
 import os
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import tensorferry
+from benchmarks.timing import settle
 
 MODEL, INPUT = "benchmarks.odd_trees:model", "float32[batch]"
 TINY_TENSORS = 20_000
@@ -117,6 +119,9 @@ if __name__ == "__main__":
     interface, *arguments, scale = sys.argv[1:]
     work = INTERFACES[interface](*arguments, int(scale))
     os.sync()
+    gc.collect()  # JAX keeps the arrays that a tree was made from until then
+    settle()
+    Path("/proc/self/clear_refs").write_text("5")  # start the peak of resident memory afresh
     started = time.perf_counter()
     result = work()
     print(f"\n{time.perf_counter() - started}")

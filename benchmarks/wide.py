@@ -52,7 +52,7 @@ def measure(
 
     once("Python", "save", "source")
     if "diff" in wanted:
-        once("Python", "convert", "copy")
+        once("Python", "save", "copy")  # a conversion would leave it out of the page cache
     for verb, interfaces in wanted.items():
         if (verb, shape) == ("export", "tiny tensors") and TINY_TENSORS * scale >= MAX_PROGRAM_ARGUMENTS:
             yield from ((verb, each, "refused | | |") for each in interfaces)
