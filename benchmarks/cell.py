@@ -1,18 +1,16 @@
 """Time one verb through one interface, or its bare I/O, and print the seconds. `benchmarks.wide` runs this."""
 
-import gc
 import importlib
 import json
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import tensorferry
-from benchmarks.timing import settle
+from benchmarks.timing import interleave, settle
 
 MODEL, INPUT = "benchmarks.odd_trees:model", "float32[batch]"
 TINY_TENSORS = 20_000
@@ -113,15 +111,15 @@ def _bucket_io(source: str, other: str) -> tuple[Callable, Callable, Callable]:
     )
 
 
+def start_afresh() -> None:
+    settle()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak of resident memory
+
+
 INTERFACES = {"Python": through_python, "CLI": through_cli, "operator": through_operator, "bare": bare}
 
 if __name__ == "__main__":
     interface, *arguments, scale = sys.argv[1:]
     work = INTERFACES[interface](*arguments, int(scale))
-    os.sync()
-    gc.collect()  # JAX keeps the arrays that a tree was made from until then
-    settle()
-    Path("/proc/self/clear_refs").write_text("5")  # start the peak of resident memory afresh
-    started = time.perf_counter()
-    result = work()
-    print(f"\n{time.perf_counter() - started}")
+    [seconds] = interleave({interface: work}, 1, settle=start_afresh)[interface]
+    print(f"\n{seconds}")
